@@ -1,0 +1,28 @@
+"""Common-Specific Visual Prompt Tuning on a frozen ViT, for DomainBed and for your own folders.
+
+The names in `__all__` are the whole Python API; every submodule is private.
+"""
+
+# Every Python start imports this file, so it imports nothing, not even `typing`.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .patching import add_prompts
+    from .training.fitting import fit
+    from .training.loading import load
+
+__version__ = "0.1.0"
+__all__ = ["add_prompts", "fit", "load"]
+
+_HOMES = {"add_prompts": ".patching", "fit": ".training.fitting", "load": ".training.loading"}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from importlib import import_module
+
+    return getattr(import_module(_HOMES[name], __name__), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

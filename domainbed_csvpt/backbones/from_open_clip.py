@@ -1,0 +1,63 @@
+"""`open_clip:ARCHITECTURE/TAG`, `open_clip:hf-hub:REPOSITORY` and `open_clip:FOLDER`."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import open_clip
+from torch import nn
+
+from ..config import unknown
+from ..errors import InputError
+from .source import Pretrained, resize_positions
+
+
+def read(name: str) -> Pretrained:
+    if Path(name).is_dir():
+        model_name, tag = f"local-dir:{name}", None
+    elif name.startswith(("hf-hub:", "local-dir:")):
+        model_name, tag = name, None
+    else:
+        model_name, _, tag = name.partition("/")
+        _check_pair(model_name, tag)
+    visual = open_clip.create_model(model_name, tag, require_pretrained=True).visual
+    if hasattr(visual, "output_tokens"):
+        visual.output_tokens = False
+    preprocess = visual.preprocess_cfg
+    size = preprocess["size"]
+    return Pretrained(
+        model=visual,
+        mean=preprocess["mean"],
+        std=preprocess["std"],
+        image_size=size if isinstance(size, int) else size[0],
+        resize=partial(_resize, visual),
+    )
+
+
+def _check_pair(architecture: str, tag: str) -> None:
+    if architecture not in open_clip.list_models():
+        raise InputError(
+            "there is no such folder, and open_clip has no such architecture: "
+            "write open_clip:FOLDER or, for example, open_clip:ViT-B-16-quickgelu/openai"
+        )
+    tags = open_clip.list_pretrained_tags_by_model(architecture)
+    published = open_clip.get_pretrained_cfg(architecture, tag)
+    if not published:
+        raise InputError(unknown(f"weights of {architecture}", tag, tags))
+    # open_clip only warns of this, and then computes something else.
+    if published.get("quick_gelu") and not open_clip.get_model_config(architecture).get(
+        "quick_gelu"
+    ):
+        raise InputError(
+            f"these weights need QuickGELU: use open_clip:{architecture}-quickgelu/{tag}"
+        )
+
+
+def _resize(visual: Any, size: int) -> None:
+    if hasattr(visual, "trunk"):
+        visual.set_input_size((size, size))
+        return
+    grid = size // visual.patch_size[0]
+    table = resize_positions(visual.positional_embedding.data, grid, antialias=True)
+    visual.positional_embedding = nn.Parameter(table)
+    visual.image_size, visual.grid_size = (size, size), (grid, grid)

@@ -1,0 +1,27 @@
+"""`timm:NAME` and `timm:FOLDER`."""
+
+from pathlib import Path
+
+import timm
+from timm.data import resolve_model_data_config
+
+from ..errors import InputError
+from .source import Pretrained
+
+
+def read(name: str) -> Pretrained:
+    model_name = f"local-dir:{name}" if Path(name).is_dir() else name
+    if timm.is_model(model_name):
+        # timm only notes this, and then computes something else.
+        notes = str(timm.get_pretrained_cfg(model_name).notes)
+        if "QuickGELU" in notes and "quickgelu" not in name:
+            raise InputError("these weights need QuickGELU: use timm's _quickgelu_ architecture")
+    model = timm.create_model(model_name, pretrained=True, num_classes=0)
+    preprocess = resolve_model_data_config(model)
+    return Pretrained(
+        model=model,
+        mean=preprocess["mean"],
+        std=preprocess["std"],
+        image_size=preprocess["input_size"][-1],
+        resize=lambda size: model.set_input_size(img_size=(size, size)),
+    )

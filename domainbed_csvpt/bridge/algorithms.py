@@ -1,0 +1,63 @@
+"""Our methods as subclasses of DomainBed's `Algorithm`."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from domainbed import algorithms
+from torch import Tensor
+
+from ..errors import InputError
+from ..methods import METHODS
+from ..methods.base import Minibatches
+from ..training.guards import check_finite
+from .settings import CLASSES_KEY, resolve
+
+
+class FrozenBackboneAlgorithm(algorithms.Algorithm):
+    csvpt_name: str
+
+    def __init__(
+        self,
+        input_shape: Sequence[int],
+        num_classes: int,
+        num_domains: int,
+        hparams: dict[str, Any],
+    ) -> None:
+        super().__init__(input_shape, num_classes, num_domains, hparams)
+        if len(input_shape) != 3 or input_shape[0] != 3:
+            raise InputError(
+                f"{self.csvpt_name} needs RGB images, and this dataset's inputs have the shape "
+                f"{tuple(input_shape)}"
+            )
+        backbone, settings = resolve(hparams, self.csvpt_name)
+        classes = hparams.setdefault(CLASSES_KEY, [str(label) for label in range(num_classes)])
+        if len(classes) != num_classes:
+            raise InputError(f"{CLASSES_KEY} has {len(classes)} names for {num_classes} classes")
+        self.method = METHODS[self.csvpt_name](backbone, classes, settings)
+
+    def update(self, minibatches: Minibatches, unlabeled: object = None) -> dict[str, float]:
+        values = self.method.update(minibatches, unlabeled)
+        check_finite(values["loss"], "the loss")
+        return {name: value.item() for name, value in values.items()}
+
+    def predict(self, x: Tensor) -> Tensor:
+        logits = self.method.predict(x)
+        check_finite(logits, "a prediction")  # the last step can diverge with a finite loss
+        return logits
+
+
+def _register() -> None:
+    for name in METHODS:
+        if hasattr(algorithms, name):
+            print(
+                f"domainbed-csvpt: warning: this DomainBed defines {name} itself, and keeps it",
+                file=sys.stderr,
+            )
+            continue
+        members = {"csvpt_name": name, "__module__": algorithms.__name__}
+        setattr(algorithms, name, type(name, (FrozenBackboneAlgorithm,), members))
+        algorithms.ALGORITHMS.append(name)
+
+
+_register()

@@ -1,0 +1,106 @@
+"""Wraps DomainBed's datasets, the first place that sees a run's final `hparams`."""
+
+import inspect
+import sys
+from collections.abc import Sequence
+from functools import wraps
+from typing import Any
+
+from domainbed import datasets
+from torchvision import transforms
+
+from ..config import STEPS_BY_DATASET
+from ..data.splits import check_splits, check_test_domains
+from ..errors import InputError
+from ..hardware import usable_cores
+from .settings import ALGORITHM_KEY, CLASSES_KEY, resolve
+
+
+def _wrap(dataset_class: Any) -> None:
+    """Wrap a dataset that DomainBed can build, as `cls(root, test_envs, hparams)`."""
+    stock_init = vars(dataset_class).get("__init__")
+    if stock_init is None:
+        return
+    signature = inspect.signature(stock_init)
+    if list(signature.parameters)[2:] != ["test_envs", "hparams"]:
+        return
+
+    @wraps(stock_init)
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        given = signature.bind(self, *args, **kwargs).arguments
+        hparams = given.get("hparams") or {}
+        if ALGORITHM_KEY not in hparams:
+            _refuse_unused_backbone(hparams)
+            stock_init(self, *args, **kwargs)
+            return
+        resolve(hparams, hparams[ALGORITHM_KEY])
+        stock_init(self, *args, **kwargs)
+        _adapt(self, given["test_envs"], hparams)
+
+    dataset_class.__init__ = __init__
+
+
+def _refuse_unused_backbone(hparams: dict[str, Any]) -> None:
+    name = str(hparams.get("backbone", ""))
+    if name.startswith(("clip-b16", "clip-l14", "open_clip:", "timm:", "hf:")):
+        raise InputError(
+            f"a stock algorithm would ignore backbone={name} and train DomainBed's own network: "
+            "run it in a sweep of its own, without that setting"
+        )
+
+
+def _adapt(dataset: Any, test_envs: Sequence[int], hparams: dict[str, Any]) -> None:
+    domains = list(dataset)
+    check_test_domains(test_envs, len(domains))
+    if classes := _class_names(domains):
+        hparams[CLASSES_KEY] = classes
+    size = hparams["image_size"]
+    if all([_set_size(domain, size) for domain in domains]):  # noqa: C419 (all must be set)
+        dataset.input_shape = (3, size, size)
+    dataset.N_STEPS = STEPS_BY_DATASET.get(type(dataset).__name__, dataset.N_STEPS)
+    # Each of about three loaders a domain starts this many processes.
+    dataset.N_WORKERS = min(dataset.N_WORKERS, usable_cores() // len(domains))
+    if (holdout := _holdout_of_stock_train()) is not None:
+        sizes = {f"number {i}": len(domain) for i, domain in enumerate(domains)}
+        check_splits(sizes, holdout, test_envs, hparams["batch_size"])
+
+
+def _class_names(domains: list[Any]) -> list[str] | None:
+    if not all(hasattr(domain, "classes") and hasattr(domain, "root") for domain in domains):
+        return None
+    everywhere = {name for domain in domains for name in domain.classes}
+    for domain in domains:
+        if missing := sorted(everywhere - set(domain.classes)):
+            raise InputError(
+                f"{domain.root} lacks the class folders {missing} that other domains have, "
+                "so DomainBed would shift its labels: give every domain the same folders"
+            )
+    return list(domains[0].classes)
+
+
+def _set_size(domain: Any, size: int) -> bool:
+    """Make the domain's own transform give `size`. Where it can't, the model resizes its input."""
+    steps = getattr(getattr(domain, "transform", None), "transforms", [])
+    sized = [s for s in steps if isinstance(s, transforms.Resize | transforms.RandomResizedCrop)]
+    for step in sized:
+        step.size = (size, size)
+    return bool(sized)
+
+
+def _holdout_of_stock_train() -> float | None:
+    # `train` tells no dataset its holdout, and hangs for ever on a batch larger than a split.
+    main = sys.modules["__main__"]
+    if getattr(main.__spec__, "name", None) != "domainbed.scripts.train":
+        return None
+    return main.args.holdout_fraction
+
+
+def _register() -> None:
+    base = datasets.MultipleDomainDataset
+    for member in set(filter(inspect.isclass, vars(datasets).values())):
+        if issubclass(member, base):
+            _wrap(member)
+    base.__init_subclass__ = classmethod(_wrap)  # datasets that users define later
+
+
+_register()

@@ -1,0 +1,29 @@
+"""Gives our algorithms their defaults and search ranges in DomainBed's registry."""
+
+from functools import wraps
+from typing import Any
+
+import numpy as np
+from domainbed import hparams_registry
+
+from ..config import BATCH_SIZE, SEARCH, Settings
+from ..data.splits import seed_hash
+from .names import is_ours
+from .settings import ALGORITHM_KEY, Unset
+
+_stock_hparams = hparams_registry._hparams
+
+
+@wraps(_stock_hparams)
+def _hparams(algorithm: str, dataset: str, random_seed: int) -> dict[str, tuple[Any, Any]]:
+    hparams = _stock_hparams(algorithm, dataset, random_seed)
+    if not is_ours(algorithm):
+        return hparams
+    defaults = Settings().model_dump() | {"batch_size": Unset(BATCH_SIZE), ALGORITHM_KEY: algorithm}
+    hparams.update({name: (value, value) for name, value in defaults.items()})
+    for name, draw in SEARCH.items():
+        hparams[name] = defaults[name], draw(np.random.RandomState(seed_hash(random_seed, name)))
+    return hparams
+
+
+hparams_registry._hparams = _hparams

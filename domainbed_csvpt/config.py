@@ -1,0 +1,75 @@
+"""Validated, frozen settings: the one place for defaults and search ranges."""
+
+from collections.abc import Callable, Iterable, Mapping
+from difflib import get_close_matches
+from typing import Any, Literal
+
+from numpy.random import RandomState
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from .errors import InputError
+
+PromptInit = Literal["stable", "paper"]
+
+STEPS = 5001
+STEPS_BY_DATASET = {"DomainNet": 15001}
+CHECKPOINT_FREQ = 300
+HOLDOUT_FRACTION = 0.2
+EVAL_BATCH_SIZE = 64
+
+BATCH_SIZE = 16
+LARGE_BATCH_SIZE = 8  # the paper halves the batch for ViT-L/14,
+LARGE_WIDTH = 1024  # which is this wide
+
+# The paper searches the learning rate and nothing else.
+SEARCH: dict[str, Callable[[RandomState], float]] = {
+    "lr": lambda random: float(10 ** random.uniform(-4, -2)),
+}
+
+
+class Settings(BaseModel):
+    """What `--hparams` and `--set` take. None stands for "not known yet"."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    backbone: str = "clip-b16"
+    image_size: int | None = Field(default=None, gt=0)
+    n_prompts: int = Field(default=10, gt=0)
+    prompt_init: PromptInit = "stable"
+    lr: float = Field(default=1e-3, gt=0)
+    generator_lr_scale: float = Field(default=0.1, ge=0)
+    weight_decay: float = Field(default=0.0, ge=0)
+    batch_size: int | None = Field(default=None, gt=0)
+    data_augmentation: bool = True
+    class_balanced: bool = False
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    compile: bool | Literal["auto"] = "auto"
+    reference: bool = False
+    total_steps: int | None = Field(default=None, gt=0)
+
+
+def parse_settings(values: Mapping[str, Any], *, from_text: bool = False) -> Settings:
+    """Validate `values`. Only command-line text may spell a number or a flag as a string."""
+    try:
+        return Settings.model_validate(dict(values), strict=not from_text)
+    except ValidationError as error:
+        expected: dict[str, list[str]] = {}
+        for problem in error.errors():
+            wanted = problem["msg"].removeprefix("Input should be ")
+            expected.setdefault(str(problem["loc"][0]), []).append(wanted)
+        raise InputError(
+            "; ".join(
+                f"setting {key} is {values[key]!r}, but should be {' or '.join(wanted)}"
+                if key in Settings.model_fields
+                else unknown("setting", key, Settings.model_fields)
+                for key, wanted in expected.items()
+            )
+        ) from None
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> str:
+    """The message for a name that is not among `known`, with the nearest one that is."""
+    by_folded = {choice.casefold(): choice for choice in known}
+    if close := get_close_matches(name.casefold(), by_folded, n=1):
+        return f"unknown {kind} {name!r}: did you mean {by_folded[close[0]]!r}?"
+    return f"unknown {kind} {name!r}: choose from {', '.join(by_folded.values())}"

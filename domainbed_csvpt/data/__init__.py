@@ -1,0 +1,1 @@
+"""Folders -> domains, splits, the image cache and augmentation."""

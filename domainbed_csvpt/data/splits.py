@@ -1,0 +1,61 @@
+"""DomainBed's division of each domain into `in` and `out`, index for index."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..errors import InputError
+
+Indices = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Split:
+    inner: Indices  # `in`: trained on, or scored in a test domain
+    outer: Indices  # `out`: held out for model selection
+    unlabeled: Indices  # `uda`: a test domain's share for domain adaptation
+
+
+def seed_hash(*parts: int | str) -> int:
+    digest = hashlib.md5(repr(parts).encode(), usedforsecurity=False).digest()
+    return int.from_bytes(digest) % 2**31
+
+
+def split_domain(
+    size: int, domain: int, trial_seed: int, holdout: float, is_test: bool, uda_holdout: float = 0
+) -> Split:
+    def cut(indices: Indices, fraction: float) -> list[Indices]:
+        shuffled = np.random.RandomState(seed_hash(trial_seed, domain)).permutation(indices)
+        return np.split(shuffled, [int(len(indices) * fraction)])
+
+    outer, inner = cut(np.arange(size), holdout)
+    unlabeled, inner = cut(inner, uda_holdout) if is_test else (inner[:0], inner)
+    return Split(inner, outer, unlabeled)
+
+
+def check_test_domains(test_envs: Sequence[int], n_domains: int) -> None:
+    if strays := [i for i in test_envs if not 0 <= i < n_domains]:
+        raise InputError(f"test_envs has {strays}, but the domains are 0 to {n_domains - 1}")
+    if len(set(test_envs)) == n_domains:
+        raise InputError("every domain is a test domain, so none is left to train on")
+
+
+def check_splits(
+    sizes: Mapping[str, int], holdout: float, test_envs: Sequence[int], batch_size: int
+) -> None:
+    if not 0 < holdout < 1:
+        raise InputError(f"holdout_fraction is {holdout}, but should lie between 0 and 1")
+    for i, (name, size) in enumerate(sizes.items()):
+        held = int(size * holdout)
+        if held == 0:
+            raise InputError(
+                f"domain {name} has {size} images, too few to hold out {holdout:.0%} of them"
+            )
+        if i not in test_envs and size - held < batch_size:
+            raise InputError(
+                f"batch_size {batch_size} is more than the {size - held} training images of "
+                f"domain {name}: set batch_size to {size - held} or less"
+            )

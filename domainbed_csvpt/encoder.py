@@ -1,0 +1,111 @@
+"""Images -> features on one device, by the hooked reference or by the fast path."""
+
+import os
+import shutil
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from .backbones import Backbone
+from .backbones.block import Block
+from .backbones.vit import ViT, block_parts, inspect_vit
+from .config import EVAL_BATCH_SIZE, Settings
+from .hardware import DTYPES, resolve_precision
+from .patching import PromptHooks
+from .prompts import Prompts
+
+IMAGENET_MEAN = (0.485, 0.456, 0.406)
+IMAGENET_STD = (0.229, 0.224, 0.225)
+
+# The least training work, in floating-point operations, that repays compiling.
+_WORTH_COMPILING = {"cuda": 3e15, "cpu": 1e15}
+
+
+class FastBlocks(nn.Module):
+    """Stands in for a library's stack of blocks. The rest of its forward pass is still its own."""
+
+    def __init__(self, vit: ViT, prompts: Prompts | None, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.blocks = nn.ModuleList(Block(block_parts(block), dtype) for block in vit.blocks)
+        self.prompts = prompts
+        self.pools_class_token = vit.pools_class_token
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.to(torch.promote_types(x.dtype, torch.float32))  # the residual sum stays precise
+        tokens = x.shape[1]
+        if self.prompts is not None and self.prompts.layers == 1:
+            x = torch.cat([x, self.prompts(x, 0)], dim=1)  # (9): the prompts' outputs flow on
+        for layer, block in enumerate(self.blocks):
+            passing = None
+            if self.prompts is not None and self.prompts.layers > 1:
+                passing = self.prompts(x, layer)  # (10): the prompts' outputs are dropped
+            x = block(x, passing, self.pools_class_token and layer == len(self.blocks) - 1)
+        return x[:, :tokens]
+
+
+class Encoder:
+    """A replica of the backbone, set up for the device and type of the tensor `like`.
+
+    It is no nn.Module, so that its owner's `state_dict()` and `train()` never reach it.
+    """
+
+    def __init__(
+        self, backbone: Backbone, prompts: Prompts | None, settings: Settings, like: Tensor
+    ) -> None:
+        self.device, self.dtype = like.device, like.dtype
+        self.precision = resolve_precision(settings.precision, self.device)
+        self._size = (backbone.image_size, backbone.image_size)
+        self._model = backbone.replica().to(self.dtype)
+        vit = inspect_vit(self._model)
+        if not settings.reference:
+            working = self.dtype if self.precision == "fp32" else DTYPES[self.precision]
+            self._model.set_submodule(vit.stack, FastBlocks(vit, prompts, working))
+        elif prompts is not None:
+            PromptHooks(vit, prompts)
+        self._model.to(self.device)
+
+        mean, std, own_mean, own_std = (
+            torch.tensor(values, dtype=torch.float64).view(3, 1, 1)
+            for values in (IMAGENET_MEAN, IMAGENET_STD, backbone.mean, backbone.std)
+        )
+        self._gain = (std / own_std).to(like)
+        self._offset = ((mean - own_mean) / own_std).to(like)
+        self._compiles = _should_compile(backbone, settings, self.device)
+        self._compiled: Callable[[Encoder, Tensor], Tensor] | None = None
+
+    def __call__(self, images: Tensor, training: bool) -> Tensor:
+        """ImageNet-normalised images, [B, 3, H, W] -> features, [B, F]."""
+        if images.shape[-2:] != self._size:
+            images = F.interpolate(images, self._size, mode="bilinear", antialias=True)
+        # Each batch size is compiled anew, so an evaluation's short last batch is not.
+        if not (self._compiles and (training or len(images) == EVAL_BATCH_SIZE)):
+            return self._encode(images)
+        if self._compiled is None:
+            mode = "reduce-overhead" if self.device.type == "cuda" else None  # CUDA graphs
+            self._compiled = torch.compile(Encoder._encode, mode=mode, dynamic=False)
+        torch.compiler.cudagraph_mark_step_begin()
+        return self._compiled(self, images).clone()  # a graph's next replay reuses its output
+
+    def _encode(self, images: Tensor) -> Tensor:
+        images = torch.addcmul(self._offset, images, self._gain)
+        if self.precision == "fp32":
+            return self._model(images)
+        with torch.autocast(self.device.type, DTYPES[self.precision]):
+            return self._model(images).to(self.dtype)
+
+
+def _should_compile(backbone: Backbone, settings: Settings, device: torch.device) -> bool:
+    if settings.reference or settings.compile is False:
+        return False
+    if settings.compile is True:
+        return True
+    if device.type not in _WORTH_COMPILING or not shutil.which(os.environ.get("CXX", "g++")):
+        return False
+    if device.type == "cuda" and torch.cuda.get_device_capability(device)[0] < 7:
+        return False  # too old for Triton
+    vit = backbone.vit
+    images = (settings.total_steps or 0) * (settings.batch_size or 0) * 3  # usually 3 sources
+    per_image = 48 * len(vit.blocks) * vit.width**2 * vit.tokens  # forward and backward
+    return images * per_image >= _WORTH_COMPILING[device.type]

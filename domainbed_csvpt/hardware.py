@@ -1,0 +1,33 @@
+"""Which device and precision this machine is best used with."""
+
+import os
+
+import torch
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def default_device() -> torch.device:
+    accelerator = torch.accelerator.current_accelerator()
+    return accelerator if accelerator and torch.accelerator.is_available() else torch.device("cpu")
+
+
+def usable_cores() -> int:
+    """The cores that this process may use, which on a cluster are fewer than the node's."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def resolve_precision(precision: str, device: torch.device) -> str:
+    """Turn "auto" into a 16-bit type only where it is native: emulated, it is slower than fp32."""
+    if precision != "auto":
+        return precision
+    if device.type == "cuda":
+        if torch.cuda.is_bf16_supported(including_emulation=False):
+            return "bf16"
+        # Tensor cores came with compute capability 7.
+        return "fp16" if torch.cuda.get_device_capability(device)[0] >= 7 else "fp32"
+    if device.type == "cpu" and (
+        torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    ):
+        return "bf16"
+    return "fp32"

@@ -1,0 +1,48 @@
+"""What every method on a frozen backbone shares: cross-entropy, Adam and loss scaling."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ..backbones import Backbone
+from ..config import Settings
+from ..hardware import resolve_precision
+from ..model import Classifier
+
+Minibatches = Sequence[tuple[Tensor, Tensor]]
+
+
+class Method(nn.Module):
+    """DomainBed's two-method protocol. Losses stay tensors, so that no step waits on the device."""
+
+    def __init__(self, model: Classifier, backbone: Backbone, settings: Settings) -> None:
+        super().__init__()
+        self.model, self.backbone, self.settings = model, backbone, settings
+        self.optimizer = torch.optim.Adam(
+            self.parameter_groups(),
+            lr=settings.lr,
+            weight_decay=settings.weight_decay,
+            fused=not settings.reference,
+        )
+        self.scaler: torch.amp.GradScaler | None = None
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        return [{"params": list(self.model.parameters())}]
+
+    def predict(self, x: Tensor) -> Tensor:
+        return self.model(x)
+
+    def update(self, minibatches: Minibatches, unlabeled: object = None) -> dict[str, Tensor]:
+        x, y = (torch.cat(parts) for parts in zip(*minibatches, strict=True))
+        if self.scaler is None:  # the device is known only now
+            fp16 = resolve_precision(self.settings.precision, x.device) == "fp16"
+            self.scaler = torch.amp.GradScaler(x.device.type, enabled=fp16)
+        self.optimizer.zero_grad()
+        loss = F.cross_entropy(self.predict(x), y)
+        self.scaler.scale(loss).backward()
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        return {"loss": loss.detach()}

@@ -1,0 +1,56 @@
+"""Backbone + prompts + head."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from .backbones import Backbone
+from .config import Settings
+from .encoder import Encoder
+from .errors import InputError
+from .prompts import Prompts
+
+
+class Classifier(nn.Module):
+    """ImageNet-normalised RGB images -> one logit for each of `classes`.
+
+    Its parameters and its `state_dict()` are the trained tensors alone. The frozen backbone
+    follows them to their device.
+    """
+
+    def __init__(
+        self,
+        backbone: Backbone,
+        prompts: Prompts | None,
+        classes: Sequence[str],
+        settings: Settings,
+    ) -> None:
+        super().__init__()
+        self.classes = list(classes)
+        self.image_size = backbone.image_size
+        self.prompts = prompts
+        self.head = nn.Linear(backbone.n_features, len(classes))
+        nn.init.zeros_(self.head.weight)
+        nn.init.zeros_(self.head.bias)
+        self._backbone, self._settings = backbone, settings
+        self._encoder: Encoder | None = None
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.head(self.features(images))
+
+    def features(self, images: Tensor) -> Tensor:
+        """The backbone's image feature, under the prompts."""
+        if images.ndim != 4 or images.shape[1] != 3 or not images.is_floating_point():
+            raise InputError(
+                "images must be floats of shape [batch, 3, height, width], "
+                f"not {images.dtype} of shape {list(images.shape)}"
+            )
+        like, encoder = self.head.weight, self._encoder
+        if encoder is None or (encoder.device, encoder.dtype) != (like.device, like.dtype):
+            encoder = self._encoder = Encoder(self._backbone, self.prompts, self._settings, like)
+        return encoder(images, self.training)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy builds its own encoder: compiled code can't be pickled.
+        return {**super().__getstate__(), "_encoder": None}
