@@ -21,6 +21,12 @@ BATCH_SIZE = 16
 LARGE_BATCH_SIZE = 8  # the paper halves the batch for ViT-L/14,
 LARGE_WIDTH = 1024  # which is this wide
 
+# Keys that stand beside the settings in a run's hparams. DomainBed's registry adds the first,
+# because its datasets are not told the algorithm.
+ALGORITHM_KEY = "csvpt_algorithm"
+CLASSES_KEY = "class_names"
+FINGERPRINT_KEY = "backbone_fingerprint"
+
 # The paper searches the learning rate and nothing else.
 SEARCH: dict[str, Callable[[RandomState], float]] = {
     "lr": lambda random: float(10 ** random.uniform(-4, -2)),
@@ -46,6 +52,15 @@ class Settings(BaseModel):
     compile: bool | Literal["auto"] = "auto"
     reference: bool = False
     total_steps: int | None = Field(default=None, gt=0)
+
+    def lasting(self, steps: int) -> "Settings":
+        """These settings for a run of `steps` steps."""
+        if self.total_steps not in (None, steps):
+            raise InputError(
+                f"setting total_steps is {self.total_steps}, but the run has {steps} steps: "
+                "leave it out, and give the number as steps"
+            )
+        return self.model_copy(update={"total_steps": steps})
 
 
 def parse_settings(values: Mapping[str, Any], *, from_text: bool = False) -> Settings:

@@ -1,17 +1,18 @@
 """Our methods as subclasses of DomainBed's `Algorithm`."""
 
-import sys
 from collections.abc import Sequence
 from typing import Any
 
 from domainbed import algorithms
 from torch import Tensor
 
+from ..config import CLASSES_KEY
 from ..errors import InputError
 from ..methods import METHODS
 from ..methods.base import Minibatches
 from ..training.guards import check_finite
-from .settings import CLASSES_KEY, resolve
+from .names import warn_taken
+from .settings import resolve
 
 
 class FrozenBackboneAlgorithm(algorithms.Algorithm):
@@ -50,10 +51,7 @@ class FrozenBackboneAlgorithm(algorithms.Algorithm):
 def _register() -> None:
     for name in METHODS:
         if hasattr(algorithms, name):
-            print(
-                f"domainbed-csvpt: warning: this DomainBed defines {name} itself, and keeps it",
-                file=sys.stderr,
-            )
+            warn_taken(f"the algorithm {name}")
             continue
         members = {"csvpt_name": name, "__module__": algorithms.__name__}
         setattr(algorithms, name, type(name, (FrozenBackboneAlgorithm,), members))

@@ -9,11 +9,11 @@ from typing import Any
 from domainbed import datasets
 from torchvision import transforms
 
-from ..config import STEPS_BY_DATASET
+from ..config import ALGORITHM_KEY, CLASSES_KEY, STEPS_BY_DATASET
 from ..data.splits import check_splits, check_test_domains
 from ..errors import InputError
 from ..hardware import usable_cores
-from .settings import ALGORITHM_KEY, CLASSES_KEY, resolve
+from .settings import resolve
 
 
 def _wrap(dataset_class: Any) -> None:

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from domainbed import hparams_registry
 
-from ..config import BATCH_SIZE, SEARCH, Settings
+from ..config import ALGORITHM_KEY, BATCH_SIZE, SEARCH, Settings
 from ..data.splits import seed_hash
 from .names import is_ours
-from .settings import ALGORITHM_KEY, Unset
+from .settings import Unset
 
 _stock_hparams = hparams_registry._hparams
 

@@ -1,5 +1,6 @@
-"""Which algorithm names in DomainBed are ours."""
+"""Which names in DomainBed are ours."""
 
+import sys
 from importlib import import_module
 
 from ..methods import METHODS
@@ -11,3 +12,9 @@ def is_ours(name: str) -> bool:
         return False
     algorithms = import_module("domainbed.algorithms")
     return getattr(getattr(algorithms, name, None), "csvpt_name", None) == name
+
+
+def warn_taken(what: str) -> None:
+    print(
+        f"domainbed-csvpt: warning: this DomainBed has {what} itself, and keeps it", file=sys.stderr
+    )

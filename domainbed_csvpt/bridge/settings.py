@@ -6,13 +6,8 @@ from typing import Any
 import numpy as np
 
 from ..backbones import Backbone, canonical_name, load_backbone
-from ..config import Settings, parse_settings
+from ..config import ALGORITHM_KEY, CLASSES_KEY, FINGERPRINT_KEY, Settings, parse_settings
 from ..errors import InputError
-
-# The registry marks our algorithms' hparams with this key: datasets are not told the algorithm.
-ALGORITHM_KEY = "csvpt_algorithm"
-CLASSES_KEY = "class_names"
-FINGERPRINT_KEY = "backbone_fingerprint"
 
 _last_backbone: dict[tuple[str, int | None], Backbone] = {}
 
@@ -23,10 +18,7 @@ class Unset(int):
 
 def resolve(hparams: dict[str, Any], algorithm: str) -> tuple[Backbone, Settings]:
     """Validate `hparams` and complete it in place, with plain Python values throughout."""
-    plain = {
-        key: value.item() if isinstance(value, np.generic) else value
-        for key, value in hparams.items()
-    }
+    plain = plain_values(hparams)
     inherited = _inherited(algorithm)
     for key in inherited.keys() & plain.keys():
         _check_inherited(key, plain[key], inherited[key])
@@ -39,6 +31,11 @@ def resolve(hparams: dict[str, Any], algorithm: str) -> tuple[Backbone, Settings
     settings = backbone.resolve(settings)
     hparams.update(plain | settings.model_dump() | {FINGERPRINT_KEY: backbone.fingerprint})
     return backbone, settings
+
+
+def plain_values(hparams: dict[str, Any]) -> dict[str, Any]:
+    """DomainBed draws NumPy scalars, which neither JSON nor `weights_only=True` takes."""
+    return {k: v.item() if isinstance(v, np.generic) else v for k, v in hparams.items()}
 
 
 def _inherited(algorithm: str) -> dict[str, Any]:

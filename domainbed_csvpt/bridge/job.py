@@ -1,0 +1,155 @@
+"""The job function: what stock `train` does with one set of arguments, on our loop."""
+
+import gc
+import json
+import os
+import random
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import chdir, nullcontext, redirect_stdout, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from domainbed import algorithms, datasets, hparams_registry
+
+from ..config import ALGORITHM_KEY, parse_settings, unknown
+from ..data.splits import seed_hash
+from ..errors import InputError, describe
+from ..hardware import default_device
+from ..sweep.engine import POLL_SECONDS, Outcome
+from ..sweep.jobs import PROGRESS_FILE, Job
+from ..training.loop import Loop
+from ..training.plan import Plan
+from ..training.run_folder import STOCK_MODEL, Busy, Record, RunFolder
+from .feeds import feed_for
+from .settings import plain_values
+
+
+def run_job(folder: str, wait: bool) -> Outcome:
+    run = RunFolder(Path(folder))
+    try:
+        with run.claimed(wait=wait):
+            if not run.is_done:
+                _run_claimed(run)
+    except Busy:
+        return Outcome(folder, "busy")
+    except Exception as error:
+        with suppress(OSError):  # the disk may be full
+            (run.path / "err.txt").write_text(traceback.format_exc(), encoding="utf-8")
+        return Outcome(folder, "failed", describe(error))
+    return Outcome(folder, "done")
+
+
+def _run_claimed(run: RunFolder) -> None:
+    job = Job.read(run.path)
+    # The last job's compiled code and device memory must play no part in this one.
+    torch.compiler.reset()
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.reset_peak_memory_stats()
+    with (
+        chdir(job.directory) if os.path.isdir(job.directory) else nullcontext(),
+        (run.path / "out.txt").open("a", encoding="utf-8", buffering=1) as log,
+        redirect_stdout(log),
+    ):
+        _train(job.args, run)
+    for leftover in (PROGRESS_FILE, "err.txt"):
+        (run.path / leftover).unlink(missing_ok=True)
+    run.mark_done()
+
+
+def _train(args: dict[str, Any], run: RunFolder) -> None:
+    algorithm_class = _find(algorithms, "algorithm", args["algorithm"], algorithms.ALGORITHMS)
+    dataset_class = _find(datasets, "dataset", args["dataset"], datasets.DATASETS)
+    hparams = _hparams(args)
+    ours = ALGORITHM_KEY in hparams
+    random.seed(args["seed"])
+    np.random.seed(args["seed"])
+    torch.manual_seed(args["seed"])
+    torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False
+
+    dataset = dataset_class(args["data_dir"], args["test_envs"], hparams)
+    plan = _plan(args, hparams, dataset)
+    if ours:
+        settings = parse_settings({"total_steps": hparams["total_steps"]})
+        hparams["total_steps"] = settings.lasting(plan.steps).total_steps
+    n_sources = len(dataset) - len(args["test_envs"])
+    algorithm = algorithm_class(dataset.input_shape, dataset.num_classes, n_sources, hparams)
+    feed = feed_for(dataset, args["test_envs"], plan.data_augmentation, default_device())
+    header = {"args": args, "hparams": hparams}
+    print(json.dumps(header, sort_keys=True))
+    # Our wrapper waits for the device at every step, as stock `train` needs; its method doesn't.
+    loop = Loop(algorithm.method if ours else algorithm, feed, plan, run, header)
+
+    def save_as_stock(name: str) -> None:
+        if not args["skip_model_save"]:
+            model = {
+                "args": args,
+                "model_input_shape": dataset.input_shape,
+                "model_num_classes": dataset.num_classes,
+                "model_num_domains": n_sources,
+                "model_hparams": hparams,
+                "model_dict": algorithm.state_dict(),
+            }
+            run.write_torch_file(name, model)
+
+    def on_checkpoint(record: Record) -> None:
+        print(json.dumps({key: value for key, value in record.items() if key not in header}))
+        if args["save_model_every_checkpoint"]:
+            save_as_stock(f"model_step{record['step']}.pkl")
+
+    loop.train(_progress_writer(run.path / PROGRESS_FILE, plan.steps), on_checkpoint)
+    save_as_stock(STOCK_MODEL)
+
+
+def _find(module: Any, kind: str, name: str, known: list[str]) -> Any:
+    if name not in vars(module):
+        raise InputError(unknown(kind, name, known))
+    return vars(module)[name]
+
+
+def _hparams(args: dict[str, Any]) -> dict[str, Any]:
+    names = args["algorithm"], args["dataset"]
+    if args["hparams_seed"] == 0:
+        hparams = hparams_registry.default_hparams(*names)
+    else:
+        seed = seed_hash(args["hparams_seed"], args["trial_seed"])
+        hparams = hparams_registry.random_hparams(*names, seed)
+    try:
+        hparams.update(json.loads(args["hparams"] or "{}"))
+    except (ValueError, TypeError) as error:
+        raise InputError(f"--hparams {args['hparams']} is no JSON object: {error}") from error
+    return plain_values(hparams)
+
+
+def _plan(args: dict[str, Any], hparams: dict[str, Any], dataset: Any) -> Plan:
+    return Plan(
+        steps=args["steps"] or dataset.N_STEPS,
+        checkpoint_freq=args["checkpoint_freq"] or dataset.CHECKPOINT_FREQ,
+        seed=args["seed"],
+        trial_seed=args["trial_seed"],
+        test_envs=args["test_envs"],
+        holdout_fraction=args["holdout_fraction"],
+        batch_size=hparams["batch_size"],
+        class_balanced=hparams["class_balanced"],
+        data_augmentation=hparams["data_augmentation"],
+        augment_validation=True,
+        score_training_images=False,
+        uda_holdout_fraction=args["uda_holdout_fraction"],
+        adapts=args["task"] == "domain_adaptation",
+    )
+
+
+def _progress_writer(path: Path, steps: int) -> Callable[[int], None]:
+    written = -float("inf")
+
+    def write(steps_done: int) -> None:
+        nonlocal written
+        if time.monotonic() - written > POLL_SECONDS:
+            written = time.monotonic()
+            path.write_text(f"{steps_done / steps:.6f}")
+
+    return write

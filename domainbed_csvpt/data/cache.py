@@ -1,0 +1,115 @@
+"""Decoded images in memory-mapped files, one for each domain and image size, that jobs share."""
+
+import hashlib
+import math
+import os
+import shutil
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock
+from numpy.typing import NDArray
+from platformdirs import user_cache_path
+
+from ..errors import InputError
+from ..files import replacing
+from ..hardware import usable_cores
+from .folders import Domain
+from .images import decode, row_type
+
+DEFAULT_GB = 50
+_PREFIX = "csvpt-images-1-"  # the number changes with what `decode` gives
+_CHUNK = 256  # images in memory at a time
+
+
+@dataclass(frozen=True)
+class ImageCache:
+    folder: Path
+    limit: int  # bytes
+
+    @classmethod
+    def from_environment(cls) -> "ImageCache":
+        place = os.environ.get("CSVPT_CACHE", "")
+        text = os.environ.get("CSVPT_CACHE_GB") or str(DEFAULT_GB)
+        gigabytes = math.nan
+        with suppress(ValueError):
+            gigabytes = float(text)
+        if not 0 <= gigabytes < math.inf:
+            raise InputError(f"CSVPT_CACHE_GB is {text!r}, but should be a number, such as 20")
+        if place.lower() in ("off", "0", "false", "no", "none"):
+            gigabytes = 0
+        folder = Path(place).expanduser() if place else user_cache_path("domainbed-csvpt")
+        return cls(folder, int(gigabytes * 1e9))
+
+    def open(self, domains: Sequence[Domain], size: int) -> list[NDArray[Any] | None]:
+        """Each domain's rows, or None for one that there is no room for."""
+        if not self.limit:
+            return [None] * len(domains)
+        paths = [self._path(domain, size) for domain in domains]
+        found = [_map(path, domain, size) for path, domain in zip(paths, domains, strict=True)]
+        unreadable: list[str] = []
+        for i, (path, domain) in enumerate(zip(paths, domains, strict=True)):
+            if found[i] is not None:
+                continue
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with FileLock(self.folder / ".csvpt-images.lock"):
+                needed = len(domain.paths) * row_type(size).itemsize
+                if _map(path, domain, size) is None and self._make_room(path, needed, paths):
+                    try:
+                        _fill(path, domain, size)
+                    except InputError as error:
+                        unreadable.append(str(error))
+                found[i] = _map(path, domain, size)
+        if unreadable:
+            raise InputError("; ".join(unreadable))
+        return found
+
+    def _path(self, domain: Domain, size: int) -> Path:
+        place = hashlib.sha256(os.fsencode(os.path.realpath(domain.root))).hexdigest()
+        return self.folder / f"{_PREFIX}{place[:16]}-{size}-{domain.signature.state[:32]}"
+
+    def _make_room(self, path: Path, needed: int, in_use: Sequence[Path]) -> bool:
+        outdated = self.folder.glob(path.name.rpartition("-")[0] + "-*")
+        for leftover in [*outdated, *self.folder.glob(f".{_PREFIX}*.partial")]:
+            leftover.unlink()
+        stats = {file: file.stat() for file in self.folder.glob(f"{_PREFIX}*")}
+        used = sum(stat.st_size for stat in stats.values())
+        # Half of the disk's room is left to the runs' own files.
+        limit = min(self.limit, (shutil.disk_usage(self.folder).free + used) // 2)
+        # A dataset never evicts its own domains, or each job would decode them all again.
+        if needed + sum(stats[file].st_size for file in in_use if file in stats) > limit:
+            return False
+        for file in sorted(stats.keys() - set(in_use), key=lambda file: stats[file].st_mtime_ns):
+            if used + needed > limit:
+                file.unlink()
+                used -= stats[file].st_size
+        return True
+
+
+def _map(path: Path, domain: Domain, size: int) -> NDArray[Any] | None:
+    try:
+        rows = np.memmap(path, row_type(size), "r", shape=len(domain.paths))
+    except (FileNotFoundError, ValueError):  # not made yet, or cut short
+        return None
+    with suppress(OSError):  # the time of last use orders eviction; the file may be another user's
+        os.utime(path)
+    return rows
+
+
+def _fill(path: Path, domain: Domain, size: int) -> None:
+    unreadable = []
+    with replacing(path) as file, ThreadPoolExecutor(usable_cores()) as pool:
+        for start in range(0, len(domain.paths), _CHUNK):
+            chunk = domain.paths[start : start + _CHUNK]
+            for row in [pool.submit(decode, image, size) for image in chunk]:
+                try:
+                    file.write(row.result().tobytes())
+                except InputError as error:
+                    unreadable.append(str(error))
+        if unreadable:
+            raise InputError("; ".join(unreadable))

@@ -1,0 +1,133 @@
+"""Feeds turn requests for images into batches on the device.
+
+A batch depends on its request alone, so a run can go on from any step.
+"""
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
+
+from ..hardware import usable_cores
+from . import augment
+from .cache import ImageCache
+from .folders import Domain
+from .images import decode, normalise, to_floats
+from .splits import Indices
+
+Batch = tuple[Tensor, Tensor]
+
+
+@dataclass(frozen=True)
+class Request:
+    parts: Sequence[tuple[int, Indices]]  # (domain, its images), joined in this order
+    augmented: bool
+    seed: tuple[int, ...]
+
+
+class Feed(Protocol):
+    device: torch.device
+    sizes: dict[str, int]  # by the domains' names, in their order
+    digest: str  # tells these data from others
+
+    def labels(self, domain: int) -> Indices: ...
+
+    def batches(self, requests: Iterable[Request]) -> Iterator[Batch]: ...
+
+
+class ImageFeed:
+    """Image files, through the cache. Threads gather the bytes ahead, and the device augments."""
+
+    def __init__(self, domains: Sequence[Domain], size: int, device: torch.device) -> None:
+        self.domains, self.size, self.device = domains, size, device
+        self.sizes = {domain.name: len(domain.paths) for domain in domains}
+        self.digest = "-".join(domain.signature.content[:16] for domain in domains)
+        self._cached = ImageCache.from_environment().open(domains, size)
+
+    def labels(self, domain: int) -> Indices:
+        return self.domains[domain].labels
+
+    def batches(self, requests: Iterable[Request]) -> Iterator[Batch]:
+        threads = min(usable_cores(), 16)
+        with ThreadPoolExecutor(threads) as pool:
+            ahead: deque[Future[list[Tensor]]] = deque()
+            for request in requests:
+                ahead.append(pool.submit(self._gather, request))
+                if len(ahead) > threads:
+                    yield self._finish(ahead.popleft().result())
+            while ahead:
+                yield self._finish(ahead.popleft().result())
+
+    def _gather(self, request: Request) -> list[Tensor]:
+        fields = ("large", "extent") if request.augmented else ("plain",)
+        parts = [self._read(domain, indices, fields) for domain, indices in request.parts]
+        pixels, *extents = (np.concatenate(field) for field in zip(*parts, strict=True))
+        labels = np.concatenate([self.labels(domain)[indices] for domain, indices in request.parts])
+        tensors = [torch.from_numpy(pixels), torch.from_numpy(labels)]
+        if request.augmented:
+            tensors += augment.draw(np.random.default_rng(request.seed), extents[0])
+        return [tensor.pin_memory() for tensor in tensors] if self._pins else tensors
+
+    def _read(self, domain: int, indices: Indices, fields: Sequence[str]) -> list[Any]:
+        if (cached := self._cached[domain]) is not None:
+            return [cached[field][indices] for field in fields]
+        rows = [decode(self.domains[domain].paths[index], self.size) for index in indices]
+        return [np.stack([row[field] for row in rows]) for field in fields]
+
+    def _finish(self, tensors: list[Tensor]) -> Batch:
+        pixels, labels, *draws = (t.to(self.device, non_blocking=self._pins) for t in tensors)
+        images = to_floats(pixels)
+        if draws:
+            images = augment.apply(images, augment.Draws(*draws), self.size)
+        return normalise(images), labels
+
+    @property
+    def _pins(self) -> bool:
+        return self.device.type == "cuda"
+
+
+class DatasetFeed:
+    """Any other map-style datasets, one for each domain. Each applies its own transform."""
+
+    def __init__(self, datasets: Sequence[Any], device: torch.device) -> None:
+        self.datasets, self.device = datasets, device
+        self.sizes = {f"number {i}": len(dataset) for i, dataset in enumerate(datasets)}
+        self.digest = "-".join(map(str, self.sizes.values()))
+
+    def labels(self, domain: int) -> Indices:
+        everything = [Request([(domain, part)], False, (0,)) for part in self._chunks(domain)]
+        return torch.cat([labels for _, labels in self.batches(everything)]).cpu().numpy()
+
+    def batches(self, requests: Iterable[Request]) -> Iterator[Batch]:
+        in_memory = all(isinstance(dataset, TensorDataset) for dataset in self.datasets)
+        loader = DataLoader(
+            _ByRequest(self.datasets),
+            sampler=requests,
+            batch_size=None,
+            num_workers=0 if in_memory else min(usable_cores() - 1, 8),
+            generator=torch.Generator(),  # or it would draw from the algorithm's
+        )
+        return ((x.to(self.device), y.to(self.device)) for x, y in loader)
+
+    def _chunks(self, domain: int) -> list[Indices]:
+        size = len(self.datasets[domain])
+        return np.array_split(np.arange(size), 1 + size // 256)
+
+
+class _ByRequest(Dataset[Batch]):
+    def __init__(self, datasets: Sequence[Any]) -> None:
+        self.datasets = datasets
+
+    def __getitem__(self, request: Request) -> Batch:
+        with torch.random.fork_rng(devices=[]):
+            seed = np.random.SeedSequence(request.seed).generate_state(1).item()
+            torch.default_generator.manual_seed(seed)
+            return default_collate(
+                [self.datasets[d][i] for d, indices in request.parts for i in indices.tolist()]
+            )

@@ -1,0 +1,59 @@
+"""An image file -> the pixels that training and evaluation read."""
+
+import math
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+from torch import Tensor
+
+from ..encoder import IMAGENET_MEAN, IMAGENET_STD
+from ..errors import InputError
+from .augment import CROP_AREA
+
+
+def row_type(size: int) -> np.dtype:
+    """One decoded image.
+
+    `plain` is what evaluation sees. `large` is what random crops are cut from: large enough
+    that the smallest square crop is not magnified. `extent` is the file's width and height.
+    """
+    large = math.ceil(size / math.sqrt(CROP_AREA[0]))
+    return np.dtype(
+        [("plain", "u1", (size, size, 3)), ("large", "u1", (large, large, 3)), ("extent", "<i4", 2)]
+    )
+
+
+def open_image(path: str) -> Image.Image:
+    try:
+        with Image.open(path) as image:
+            return image.convert("RGB")
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise InputError(f"can't read the image {path}: {error}") from error
+
+
+def plain_pixels(image: Image.Image, size: int) -> NDArray[np.uint8]:
+    """As DomainBed evaluates: a square, by the bilinear filter, with no crop."""
+    return np.asarray(image.resize((size, size), Image.Resampling.BILINEAR))
+
+
+def decode(path: str, size: int) -> NDArray[np.void]:
+    image = open_image(path)
+    row = np.zeros((), row_type(size))
+    row["plain"] = plain_pixels(image, size)
+    row["large"] = image.resize(row["large"].shape[:2], Image.Resampling.LANCZOS)
+    row["extent"] = image.size
+    return row
+
+
+def to_floats(pixels: Tensor) -> Tensor:
+    """Bytes, [B, H, W, 3] -> values from 0 to 1, [B, 3, H, W]."""
+    return pixels.permute(0, 3, 1, 2).contiguous() / 255
+
+
+def normalise(images: Tensor) -> Tensor:
+    """To ImageNet's mean and deviation, which is what DomainBed hands its algorithms."""
+    # Channel by channel, because making a tensor of the constants would wait for the device.
+    channels = zip(images.unbind(1), IMAGENET_MEAN, IMAGENET_STD, strict=True)
+    return torch.stack([(channel - mean) / std for channel, mean, std in channels], dim=1)

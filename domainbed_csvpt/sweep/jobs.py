@@ -1,0 +1,81 @@
+"""A job: the arguments of one stock `train` command, kept in the job's own folder."""
+
+import argparse
+import os
+import shlex
+from pathlib import Path
+from typing import Any, NoReturn
+
+from filelock import FileLock
+from pydantic import BaseModel, ValidationError
+
+from ..errors import InputError
+from ..files import write_json
+from ..training.run_folder import FORMAT, check_format
+
+JOB_FILE = "job.json"
+PROGRESS_FILE = ".progress"
+
+
+class Job(BaseModel):
+    format: int = FORMAT
+    args: dict[str, Any]
+    directory: str  # where the sweep was launched, which its relative paths start from
+
+    @classmethod
+    def from_command(cls, command: str) -> "Job":
+        words = shlex.split(command)
+        if words[1:3] != ["-m", "domainbed.scripts.train"]:
+            raise InputError(f"this launcher runs only domainbed.scripts.train, not: {command}")
+        return cls(args=vars(_train_parser().parse_args(words[3:])), directory=os.getcwd())
+
+    @classmethod
+    def read(cls, folder: Path) -> "Job":
+        path = folder / JOB_FILE
+        try:
+            job = cls.model_validate_json(path.read_bytes())
+        except FileNotFoundError:
+            raise InputError(
+                f"it has no {JOB_FILE}, so none of our launchers got to it: "
+                "remove its folder, and launch the sweep again"
+            ) from None
+        except ValidationError as error:
+            raise InputError(f"{path} is damaged: {error.errors()[0]['msg']}") from error
+        check_format(job.format, path)
+        return job
+
+    def write(self) -> Path:
+        folder = Path(self.args["output_dir"]).absolute()
+        folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder / ".job.lock"):  # two launches can race for one job
+            write_json(folder / JOB_FILE, self.model_dump())
+        return folder
+
+    def __str__(self) -> str:
+        return (
+            "{algorithm} on {dataset}, test_envs {test_envs}, hparams_seed {hparams_seed}, "
+            "trial_seed {trial_seed}".format(**self.args)
+        )
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"can't read a job's command: {message}")
+
+
+def _train_parser() -> argparse.ArgumentParser:
+    """Stock `train` parses under `__main__`, where it can't be called. A test compares the two."""
+    parser = _Parser(add_help=False, allow_abbrev=False)
+    texts = {"data_dir": None, "dataset": "RotatedMNIST", "algorithm": "ERM", "hparams": None}
+    texts |= {"output_dir": "train_output"}
+    counts = {"hparams_seed": 0, "trial_seed": 0, "seed": 0, "steps": None, "checkpoint_freq": None}
+    fractions = {"holdout_fraction": 0.2, "uda_holdout_fraction": 0}
+    for kind, defaults in ((str, texts), (int, counts), (float, fractions)):
+        for name, default in defaults.items():
+            parser.add_argument(f"--{name}", type=kind, default=default)
+    tasks = ["domain_generalization", "domain_adaptation"]
+    parser.add_argument("--task", choices=tasks, default=tasks[0])
+    parser.add_argument("--test_envs", type=int, nargs="+", default=[0])
+    parser.add_argument("--skip_model_save", action="store_true")
+    parser.add_argument("--save_model_every_checkpoint", action="store_true")
+    return parser

@@ -1,0 +1,150 @@
+"""Training from a folder of images, without DomainBed."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from tqdm import tqdm
+
+from ..backbones import load_backbone
+from ..config import (
+    CHECKPOINT_FREQ,
+    CLASSES_KEY,
+    FINGERPRINT_KEY,
+    HOLDOUT_FRACTION,
+    STEPS,
+    Settings,
+    parse_settings,
+    unknown,
+)
+from ..data.feeds import ImageFeed
+from ..data.folders import read_domains
+from ..data.splits import check_splits, check_test_domains
+from ..errors import InputError
+from ..hardware import default_device
+from ..methods import find_method
+from .loading import load
+from .loop import Loop, check_same_run, validation_accuracy
+from .plan import Plan
+from .run_folder import CHECKPOINT, DESCRIPTION, RECORDS, STOCK_MODEL, TENSORS, RunFolder
+
+
+def fit(
+    data: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    test_domain: str | None = None,
+    algorithm: str = "CSVPT",
+    steps: int = STEPS,
+    checkpoint_freq: int = CHECKPOINT_FREQ,
+    seed: int = 0,
+    **settings: Any,
+) -> nn.Module:
+    """Train on `data/<domain>/<class>/<images>`, write the run folder `out`, and `load` it.
+
+    `test_domain` is scored but never trained on. Further keywords are settings, such as
+    `backbone` and `lr`. Called again with the same arguments, it goes on from its last checkpoint.
+    """
+    fit_folder(
+        Path(data),
+        Path(out),
+        parse_settings(settings),
+        test_domain=test_domain,
+        algorithm=algorithm,
+        steps=steps,
+        checkpoint_freq=checkpoint_freq,
+        seed=seed,
+    )
+    return load(out)
+
+
+def fit_folder(
+    data: Path,
+    out: Path,
+    settings: Settings,
+    *,
+    test_domain: str | None,
+    algorithm: str,
+    steps: int,
+    checkpoint_freq: int,
+    seed: int,
+) -> RunFolder:
+    build = find_method(algorithm)
+    _check_counts({"steps": (steps, 1), "checkpoint_freq": (checkpoint_freq, 1), "seed": (seed, 0)})
+    domains, classes = read_domains(data)
+    sizes = {domain.name: len(domain.paths) for domain in domains}
+    if test_domain is not None and test_domain not in sizes:
+        raise InputError(unknown("test domain", test_domain, sizes))
+    test_envs = [i for i, name in enumerate(sizes) if name == test_domain]
+    check_test_domains(test_envs, len(domains))
+    if out.resolve().is_relative_to(data.resolve()):
+        raise InputError(f"{out} would be taken for a domain or a class: put it outside {data}")
+
+    backbone = load_backbone(settings.backbone, settings.image_size)
+    settings = backbone.resolve(settings).lasting(steps)
+    assert settings.batch_size is not None
+    check_splits(sizes, HOLDOUT_FRACTION, test_envs, settings.batch_size)
+    feed = ImageFeed(domains, backbone.image_size, default_device())
+    shared: dict[str, Any] = {
+        "steps": steps,
+        "checkpoint_freq": checkpoint_freq,
+        "seed": seed,
+        "trial_seed": seed,
+        "test_envs": test_envs,
+        "holdout_fraction": HOLDOUT_FRACTION,
+    }
+    plan = Plan(
+        **shared,
+        batch_size=settings.batch_size,
+        class_balanced=settings.class_balanced,
+        data_augmentation=settings.data_augmentation,
+        augment_validation=False,
+        score_training_images=True,
+    )
+    args = shared | {
+        "algorithm": algorithm,
+        "dataset": data.resolve().name,
+        "data_dir": str(data.resolve().parent),
+        "data_digest": feed.digest,
+        "hparams_seed": 0,
+        "output_dir": str(out),
+        "task": "domain_generalization",
+    }
+    hparams = settings.model_dump()
+    hparams |= {CLASSES_KEY: classes, FINGERPRINT_KEY: backbone.fingerprint}
+    header = {"args": args, "hparams": hparams}
+
+    run = RunFolder(out)
+    with run.claimed(), torch.random.fork_rng(devices=[]):
+        if run.is_done:
+            check_same_run(run.read_records()[0], header, run)
+            return run
+        _refuse_foreign_run(out)
+        torch.default_generator.manual_seed(seed)
+        loop = Loop(build(backbone, classes, settings), feed, plan, run, header)
+        with tqdm(desc=algorithm, total=steps, initial=loop.next_step, unit="step") as bar:
+            loop.train(
+                on_step=lambda _: bar.update(),
+                on_checkpoint=lambda record: bar.set_postfix(
+                    loss=f"{record['loss']:.3f}", validation=f"{validation_accuracy(record):.1%}"
+                ),
+            )
+        run.mark_done()
+    return run
+
+
+def _check_counts(counts: Mapping[str, tuple[int, int]]) -> None:
+    for name, (value, least) in counts.items():
+        if type(value) is not int or not least <= value < 2**32:
+            raise InputError(f"{name} is {value!r}, but should be a whole number from {least} up")
+
+
+def _refuse_foreign_run(out: Path) -> None:
+    if (out / CHECKPOINT).exists():
+        return  # the loop checks whose it is
+    for name in (RECORDS, TENSORS, DESCRIPTION, STOCK_MODEL):
+        if (out / name).exists():
+            raise InputError(f"{out} already holds another run's {name}: choose a new folder")

@@ -1,0 +1,102 @@
+"""A run folder, or stock `train`'s `model.pkl` -> a model."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import BaseModel, ValidationError
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from ..backbones import load_backbone
+from ..config import ALGORITHM_KEY, CLASSES_KEY, FINGERPRINT_KEY, Settings, parse_settings
+from ..errors import InputError
+from ..methods import METHODS, find_method
+from ..model import Classifier
+from .run_folder import DESCRIPTION, STOCK_MODEL, TENSORS, check_format, read_torch_file
+
+
+class _Versioned(BaseModel):
+    format: int
+
+
+class _Description(BaseModel):
+    algorithm: str
+    classes: list[str]
+    hparams: dict[str, Any]
+    backbone_fingerprint: str
+
+
+def load(run: str | os.PathLike[str]) -> Classifier:
+    """The model of a run folder or of a `model.pkl`, on the CPU, in eval mode.
+
+    It takes RGB images normalised with ImageNet's mean and deviation, as DomainBed's are, and
+    gives a logit for each name in `.classes`. `.image_size` is the side that it was trained at.
+    """
+    description, tensors, source = _read(Path(run))
+    build = find_method(description.algorithm)
+    known = {k: v for k, v in description.hparams.items() if k in Settings.model_fields}
+    # Prediction's length is unknown, so it is not compiled.
+    settings = parse_settings(known | {"compile": False})
+    backbone = load_backbone(settings.backbone, settings.image_size)
+    backbone.check_fingerprint(description.backbone_fingerprint)
+    with torch.random.fork_rng(devices=[]):
+        model = build(backbone, description.classes, settings).model
+    expected, found = _shapes(model.state_dict()), _shapes(tensors)
+    if found != expected:
+        raise InputError(f"{source} holds {found}, but this {description.algorithm} has {expected}")
+    if broken := [name for name, tensor in tensors.items() if not tensor.isfinite().all()]:
+        raise InputError(f"{source} has values that are not finite in {', '.join(broken)}")
+    model.load_state_dict(tensors)
+    return model.eval()
+
+
+def _read(path: Path) -> tuple[_Description, dict[str, Tensor], Path]:
+    if path.is_file() and path.name in (DESCRIPTION, TENSORS):
+        path = path.parent
+    if (path / DESCRIPTION).exists():
+        return *_read_run(path), path / TENSORS
+    if (path / STOCK_MODEL).exists():
+        path /= STOCK_MODEL
+    if path.is_file():
+        return *_read_stock(path), path
+    if path.is_dir():
+        raise InputError(f"{path} has no {DESCRIPTION} or {STOCK_MODEL}: it is no finished run")
+    raise InputError(f"there is no run folder {path}")
+
+
+def _read_run(folder: Path) -> tuple[_Description, dict[str, Tensor]]:
+    path = folder / DESCRIPTION
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        check_format(_Versioned.model_validate_json(text).format, path)
+        return _Description.model_validate_json(text), load_file(folder / TENSORS)
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text") from error
+    except ValidationError as error:
+        problem = error.errors()[0]
+        cause = ": ".join([*map(str, problem["loc"]), problem["msg"]])
+        raise InputError(f"{path} is damaged: {cause}") from error
+    except (SafetensorError, FileNotFoundError) as error:
+        raise InputError(f"{folder / TENSORS} is missing or damaged: {error}") from error
+
+
+def _read_stock(path: Path) -> tuple[_Description, dict[str, Tensor]]:
+    content = read_torch_file(path)
+    hparams = content.get("model_hparams", {})
+    if ALGORITHM_KEY not in hparams:
+        raise InputError(f"{path} is not a model of {', '.join(METHODS)}")
+    description = _Description(
+        algorithm=hparams[ALGORITHM_KEY],
+        classes=hparams[CLASSES_KEY],
+        hparams=hparams,
+        backbone_fingerprint=hparams[FINGERPRINT_KEY],
+    )
+    tensors = {k.removeprefix("method.model."): v for k, v in content["model_dict"].items()}
+    return description, tensors
+
+
+def _shapes(tensors: dict[str, Tensor]) -> dict[str, list[int]]:
+    return {name: list(tensors[name].shape) for name in sorted(tensors)}

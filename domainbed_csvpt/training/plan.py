@@ -1,0 +1,109 @@
+"""Which images a run trains on at each step, and which it scores: DomainBed's protocol."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..config import EVAL_BATCH_SIZE
+from ..data.feeds import Feed, Request
+from ..data.splits import Indices, check_splits, check_test_domains, split_domain
+from ..errors import InputError
+
+# Each use of randomness has a stream of its own, seeded by (seed, stream, step, ...).
+_SAMPLING, _AUGMENTING, _UNLABELED, _SCORING = range(4)
+
+
+@dataclass(frozen=True)
+class Plan:
+    steps: int
+    checkpoint_freq: int
+    seed: int
+    trial_seed: int
+    test_envs: Sequence[int]
+    holdout_fraction: float
+    batch_size: int
+    class_balanced: bool
+    data_augmentation: bool
+    augment_validation: bool  # DomainBed augments the source domains' `out` splits too
+    score_training_images: bool  # the source domains' `in` accuracy, which no selection reads
+    uda_holdout_fraction: float = 0.0
+    adapts: bool = False  # the algorithm is given the test domains' unlabeled share
+
+    def is_checkpoint(self, step: int) -> bool:
+        return step % self.checkpoint_freq == 0 or step == self.steps - 1
+
+
+class Schedule:
+    """A plan, applied to a feed's domains."""
+
+    def __init__(self, plan: Plan, feed: Feed) -> None:
+        check_test_domains(plan.test_envs, len(feed.sizes))
+        check_splits(feed.sizes, plan.holdout_fraction, plan.test_envs, plan.batch_size)
+        self._plan, self._feed = plan, feed
+        self.splits = [
+            split_domain(
+                size, i, plan.trial_seed, plan.holdout_fraction, i in plan.test_envs,
+                plan.uda_holdout_fraction,
+            )
+            for i, size in enumerate(feed.sizes.values())
+        ]  # fmt: skip
+        self.sources = [i for i in range(len(self.splits)) if i not in plan.test_envs]
+        self.steps_per_epoch = min(len(split.inner) for split in self.splits) / plan.batch_size
+        self._unlabeled = {i: s.unlabeled for i, s in enumerate(self.splits) if len(s.unlabeled)}
+        if plan.adapts and not self._unlabeled:
+            raise InputError("domain adaptation has no unlabeled images: set uda_holdout_fraction")
+
+    def training(self, start: int) -> Iterator[Request]:
+        pools = {i: self.splits[i].inner for i in self.sources}
+        return self._sample(pools, start, _SAMPLING, self._plan.data_augmentation)
+
+    def unlabeled(self, start: int) -> Iterator[Request]:
+        return self._sample(self._unlabeled, start, _UNLABELED, False)
+
+    def scoring(self, step: int) -> Iterator[tuple[str, list[Request]]]:
+        """Each accuracy's key in the record, and the batches that it is taken over."""
+        plan = self._plan
+        for i, split in enumerate(self.splits):
+            is_source = i in self.sources
+            augmented = is_source and plan.data_augmentation and plan.augment_validation
+            parts = {"in": split.inner, "out": split.outer, "uda": split.unlabeled}
+            if is_source and not plan.score_training_images:
+                del parts["in"]
+            for name, indices in parts.items():
+                requests = [
+                    Request(
+                        [(i, indices[at : at + EVAL_BATCH_SIZE])],
+                        augmented,
+                        (plan.seed, _SCORING, step, i, at),
+                    )
+                    for at in range(0, len(indices), EVAL_BATCH_SIZE)
+                ]
+                if requests:
+                    yield f"env{i}_{name}_acc", requests
+
+    def _sample(
+        self, pools: dict[int, Indices], start: int, stream: int, augmented: bool
+    ) -> Iterator[Request]:
+        """`batch_size` images of each pool at each step, with replacement."""
+        plan = self._plan
+        ladders = {i: self._ladder(i, pool) for i, pool in pools.items()}
+
+        def request(step: int) -> Request:
+            random = np.random.default_rng((plan.seed, stream, step))
+            parts = [
+                (i, pool[ladders[i].searchsorted(random.random(plan.batch_size), side="right")])
+                for i, pool in pools.items()
+            ]
+            return Request(parts, augmented, (plan.seed, _AUGMENTING, step))
+
+        return map(request, range(start, plan.steps))
+
+    def _ladder(self, domain: int, pool: Indices) -> np.ndarray:
+        """The cumulative chances of the pool's images."""
+        weights = np.ones(len(pool))
+        if self._plan.class_balanced:
+            labels = self._feed.labels(domain)[pool]
+            weights /= np.bincount(labels)[labels]
+        ladder = weights.cumsum()
+        return ladder / ladder[-1]

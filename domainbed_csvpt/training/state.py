@@ -1,0 +1,104 @@
+"""All that an algorithm changes as it trains, as data that loads with `weights_only=True`.
+
+DomainBed's algorithms keep optimisers, counters and moving averages in plain attributes, which
+`state_dict()` leaves out, and a pickle of the whole object could run code when it is read.
+So the attributes are walked, and later put back into a new algorithm that has taken one step.
+"""
+
+import random
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ..errors import RunError
+
+Node = tuple[str, Any]
+
+_MODULE_INTERNALS = vars(nn.Module()).keys() - {"_parameters", "_buffers", "_modules"}
+_PLAIN = (bool, int, float, str, type(None))
+
+
+def capture(value: Any, seen: set[int] | None = None) -> Node:
+    seen = set() if seen is None else seen
+    if isinstance(value, np.generic):
+        value = value.item()
+    if type(value) in _PLAIN:
+        return "plain", value
+    if isinstance(value, Tensor):
+        return "tensor", (value.detach(), value.is_cpu, value.requires_grad)
+    if isinstance(value, np.ndarray):
+        return "array", torch.from_numpy(value.copy())
+    if isinstance(value, dict):
+        return "dict", {k: capture(v, seen) for k, v in value.items() if type(k) in _PLAIN}
+    if type(value) in (list, tuple):
+        return type(value).__name__, [capture(item, seen) for item in value]
+    if id(value) in seen or not _has_state(value):
+        return "fixed", None
+    seen.add(id(value))
+    if not isinstance(value, nn.Module) and hasattr(value, "load_state_dict"):
+        return "state_dict", capture(value.state_dict(), seen)
+    attributes = {k: v for k, v in vars(value).items() if k not in _MODULE_INTERNALS}
+    return "object", capture(attributes, seen)
+
+
+def restore(target: Any, node: Node, device: torch.device) -> Any:
+    """`target` with the captured values: changed in place where it can be, else made anew."""
+    kind, saved = node
+    match kind:
+        case "plain":
+            return saved
+        case "fixed":
+            return target
+        case "array":
+            return saved.numpy()
+        case "tensor":
+            tensor, on_cpu, requires_grad = saved
+            if not isinstance(target, nn.Parameter):
+                return tensor if on_cpu else tensor.to(device)
+            target.data.copy_(tensor)
+            return target.requires_grad_(requires_grad)
+        case "dict":
+            target = target if isinstance(target, dict) else {}
+            for key, item in saved.items():
+                target[key] = restore(target.get(key), item, device)
+            return target
+        case "list" | "tuple":
+            olds = iter(target if isinstance(target, list | tuple) else ())
+            items = [restore(next(olds, None), item, device) for item in saved]
+            return items if kind == "list" else tuple(items)
+    if target is None:
+        raise RunError(
+            "this algorithm makes a network or an optimiser after its first step, so it can't be "
+            "resumed: delete the job's checkpoint.pt to start it again"
+        )
+    if kind == "state_dict":
+        target.load_state_dict(restore(None, saved, device))
+    else:
+        restore(vars(target), saved, device)
+    return target
+
+
+def capture_random(device: torch.device) -> Node:
+    states = [random.getstate(), np.random.get_state(), torch.get_rng_state()]
+    if device.type != "cpu":
+        states.append(torch.get_device_module(device).get_rng_state())
+    return capture(states)
+
+
+def restore_random(node: Node, device: torch.device) -> None:
+    python, numpy, cpu, *accelerator = restore(None, node, device)
+    random.setstate(python)
+    np.random.set_state(numpy)
+    torch.set_rng_state(cpu)
+    if accelerator and device.type != "cpu":
+        torch.get_device_module(device).set_rng_state(accelerator[0])
+
+
+def _has_state(value: object) -> bool:
+    if isinstance(value, nn.Module):
+        return True
+    # Our own plain objects are frozen: the backbone, the settings and the encoder.
+    ours = type(value).__module__.startswith("domainbed_csvpt.")
+    return hasattr(value, "__dict__") and not callable(value) and not ours

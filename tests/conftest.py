@@ -1,0 +1,66 @@
+import os
+import sys
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import settings
+from support import DOMAINBED, HAS_DOMAINBED, draw_dataset, save_clip, save_timm
+
+from domainbed_csvpt.cli import main
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+os.environ["PYTHONDONTWRITEBYTECODE"] = "1"  # nothing is written into DomainBed's checkout
+sys.dont_write_bytecode = True
+if HAS_DOMAINBED:
+    sys.path.append(str(DOMAINBED))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["CSVPT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ.pop("CSVPT_CACHE_GB", None)
+
+
+@pytest.fixture(scope="session")
+def clip(tmp_path_factory):
+    return save_clip(tmp_path_factory.mktemp("clip"))
+
+
+@pytest.fixture(scope="session")
+def timm_vit(tmp_path_factory):
+    return save_timm(tmp_path_factory.mktemp("timm") / "vit", reg_tokens=2, init_values=0.5)
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    """Named PACS, so that DomainBed reads it with `--data_dir` set to its parent."""
+    return draw_dataset(tmp_path_factory.mktemp("data") / "PACS")
+
+
+@pytest.fixture
+def own_data(tmp_path):
+    return draw_dataset(tmp_path / "data" / "PACS")
+
+
+@pytest.fixture
+def small(clip):
+    """Settings under which a step takes milliseconds."""
+    return {"backbone": clip, "batch_size": 4, "n_prompts": 3, "precision": "fp32"}
+
+
+@pytest.fixture
+def csvpt(monkeypatch, capsys):
+    """Runs the command in this process."""
+
+    def run(*arguments, status=0):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["csvpt", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        out, err = capsys.readouterr()
+        assert (stop.value.code or 0) == status, out + err
+        return SimpleNamespace(out=out, err=err)
+
+    return run

@@ -1,0 +1,144 @@
+"""Tiny backbones, drawn datasets and ways to run the product as a user does."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import open_clip
+import pytest
+import timm
+import torch
+from PIL import Image
+from safetensors.torch import save_file
+
+ROOT = Path(__file__).parent.parent
+DOMAINBED = Path(os.environ.get("DOMAINBED") or "~/DomainBed").expanduser().absolute()
+HAS_DOMAINBED = (DOMAINBED / "domainbed" / "algorithms.py").exists()
+NO_DOMAINBED = f"no DomainBed checkout at {DOMAINBED}: set DOMAINBED"
+needs_domainbed = pytest.mark.skipif(not HAS_DOMAINBED, reason=NO_DOMAINBED)
+
+VARIANTS = ["CSVPT", "VPT", "SVPT", "CSVPTShallow", "VPTShallow", "SVPTShallow"]
+ALGORITHMS = [*VARIANTS, "LinearProbe"]
+DOMAINS = ["art", "cartoon", "photo", "sketch"]
+CLASSES = ["blue", "green", "red"]
+IMAGENET = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
+DINO = "facebook/dinov2-small"
+
+TIMM_ARGS = {"img_size": 32, "patch_size": 8, "embed_dim": 32, "depth": 3, "num_heads": 2}
+
+
+def randomise(module, seed=0, scale=0.2):
+    """Zeros and ones hide mistakes, so every parameter is moved off its initial value."""
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for parameter in module.parameters():
+            parameter.add_(scale * torch.randn(parameter.shape, generator=generator))
+    return module
+
+
+def clip_config(**vision):
+    tiny = {"image_size": 32, "patch_size": 8, "width": 32, "head_width": 16, "layers": 3}
+    text = {"context_length": 8, "vocab_size": 16, "width": 16, "heads": 2, "layers": 1}
+    return {"embed_dim": 24, "quick_gelu": True, "vision_cfg": tiny | vision, "text_cfg": text}
+
+
+def tiny_clip(seed=0, **vision):
+    torch.manual_seed(seed)
+    return randomise(open_clip.CLIP(**clip_config(**vision)), seed, 0.05).eval()
+
+
+def tiny_timm(**arguments):
+    torch.manual_seed(0)
+    model = timm.create_model("vit_tiny_patch16_224", num_classes=0, **TIMM_ARGS | arguments)
+    return randomise(model, scale=0.1).eval()
+
+
+def save_clip(folder, seed=0, **vision):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "open_clip_config.json").write_text(json.dumps({"model_cfg": clip_config(**vision)}))
+    save_file(tiny_clip(seed, **vision).state_dict(), folder / "open_clip_model.safetensors")
+    return f"open_clip:{folder}"
+
+
+def save_timm(folder, **arguments):
+    folder.mkdir(parents=True)
+    preprocessing = {"input_size": [3, 32, 32], "mean": [0.4, 0.5, 0.6], "std": [0.2, 0.3, 0.4]}
+    config = {
+        "architecture": "vit_tiny_patch16_224",
+        "num_classes": 0,
+        "model_args": TIMM_ARGS | arguments,
+        "pretrained_cfg": preprocessing,
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file(tiny_timm(**arguments).state_dict(), folder / "model.safetensors")
+    return f"timm:{folder}"
+
+
+def draw_dataset(folder, per_class=10, domains=DOMAINS):
+    """Noisy images of unlike sizes. The class is a faint tint, so accuracies are not all 1."""
+    random = np.random.default_rng(0)
+    for domain in domains:
+        for label, name in enumerate(CLASSES):
+            (folder / domain / name).mkdir(parents=True)
+            for number in range(per_class):
+                tint = random.uniform(60, 160, 3) + 70 * (np.arange(3) == 2 - label)
+                pixels = tint + random.normal(0, 25, (*random.integers(30, 50, 2), 3))
+                image = Image.fromarray(pixels.clip(0, 255).astype(np.uint8))
+                image.save(folder / domain / name / f"{number}.png")
+    return folder
+
+
+def environment(**changes):
+    paths = [str(DOMAINBED), *filter(None, [os.environ.get("PYTHONPATH")])]
+    return os.environ | {
+        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+        "PYTHONPATH": os.pathsep.join(paths),
+        **{name: str(value) for name, value in changes.items()},
+    }
+
+
+def python(*arguments, status=0, env=None, cwd=None, executable=sys.executable):
+    result = subprocess.run(
+        [executable, *map(str, arguments)],
+        env=environment(**env or {}),
+        cwd=cwd,
+        capture_output=True,
+        text=True,
+        timeout=900,
+    )
+    assert result.returncode == status, result.stdout[-3000:] + result.stderr[-3000:]
+    return result
+
+
+def sweep_arguments(data_dir, out, launcher, algorithms, hparams, steps):
+    return [
+        *("-m", "domainbed.scripts.sweep", "launch", "--algorithms", *algorithms),
+        *("--datasets", "PACS", "--data_dir", str(data_dir), "--output_dir", str(out)),
+        *("--command_launcher", launcher, "--n_hparams", "1", "--n_trials", "1"),
+        *("--steps", str(steps), "--hparams", json.dumps(hparams)),
+        *("--single_test_envs", "--skip_confirmation"),
+    ]
+
+
+def read_records(folder):
+    return [json.loads(line) for line in (folder / "results.jsonl").read_text().splitlines()]
+
+
+def outcomes(folder):
+    """A run's records, less its timings and the name of its folder."""
+    records = read_records(folder)
+    for record in records:
+        del record["step_time"], record["mem_gb"], record["args"]["output_dir"]
+    return records
+
+
+def wait_until(condition, seconds=300):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the awaited state never came"
+        time.sleep(0.02)
+    return value

@@ -1,0 +1,91 @@
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from domainbed_csvpt.data import cache
+from domainbed_csvpt.data.cache import ImageCache
+from domainbed_csvpt.data.feeds import ImageFeed, Request
+from domainbed_csvpt.data.folders import read_domains
+from domainbed_csvpt.data.images import row_type
+from domainbed_csvpt.errors import InputError
+
+DOMAIN_BYTES = 30 * row_type(16).itemsize
+
+
+@pytest.fixture
+def decoded(monkeypatch):
+    paths, decode = [], cache.decode
+    monkeypatch.setattr(
+        cache, "decode", lambda path, size: paths.append(path) or decode(path, size)
+    )
+    return paths
+
+
+def open_cache(folder, data, limit=10**9, size=16):
+    return ImageCache(folder, limit).open(read_domains(data)[0], size)
+
+
+def used(folder):
+    return sum(file.stat().st_size for file in folder.glob("csvpt-*"))
+
+
+def test_images_are_decoded_once(data, tmp_path, decoded):
+    for _ in range(2):
+        assert all(isinstance(rows, np.memmap) for rows in open_cache(tmp_path, data))
+    assert sorted(decoded) == sorted(map(str, data.rglob("*.png")))
+
+
+def test_a_changed_file_is_noticed_though_its_size_and_date_are_the_same(own_data, tmp_path):
+    path = own_data / "art/blue/0.bmp"
+    for colour in (10, 200):
+        Image.new("RGB", (8, 8), (colour,) * 3).save(path)
+        os.utime(path, ns=(0, 0))
+        assert (open_cache(tmp_path / "cache", own_data)[0]["plain"][0] == colour).all()
+    assert used(tmp_path / "cache") == 4 * DOMAIN_BYTES + row_type(16).itemsize
+
+
+def test_a_cache_file_that_was_cut_short_is_made_again(data, tmp_path):
+    whole = [np.array(rows) for rows in open_cache(tmp_path, data)]
+    for file in tmp_path.glob("csvpt-*"):
+        os.truncate(file, 100)
+    assert all(map(np.array_equal, open_cache(tmp_path, data), whole))
+
+
+def test_the_bound_evicts_other_datasets_and_none_of_the_users_files(data, own_data, tmp_path):
+    folder, limit = tmp_path / "cache", 5 * DOMAIN_BYTES
+    open_cache(folder, data, limit)
+    (folder / "notes.txt").write_text("mine")
+    assert all(rows is not None for rows in open_cache(folder, own_data, limit))
+    assert used(folder) == limit
+    assert (folder / "notes.txt").exists()
+
+
+def test_a_dataset_past_the_bound_is_cached_in_part_and_never_thrashes(data, tmp_path, decoded):
+    for _ in range(2):
+        found = open_cache(tmp_path, data, 2 * DOMAIN_BYTES)
+        assert [rows is not None for rows in found] == [True, True, False, False]
+    assert len(decoded) == 60
+
+
+@pytest.mark.parametrize("augmented", [True, False])
+def test_batches_are_the_same_with_the_cache_off(augmented, data, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    request = Request([(0, np.array([3, 20])), (2, np.array([7]))], augmented, (5,))
+    batches = []
+    for place in ("off", "here"):
+        monkeypatch.setenv("CSVPT_CACHE", place)
+        feed = ImageFeed(read_domains(data)[0], 16, torch.device("cpu"))
+        batches += feed.batches([request])
+    torch.testing.assert_close(*batches, atol=0, rtol=0)
+    assert os.listdir() == ["here"] and used(Path("here")) == 4 * DOMAIN_BYTES
+
+
+@pytest.mark.parametrize("bound", ["20GB", "-1", "nan", "1,5"])
+def test_a_bound_that_is_no_number_is_refused(bound, monkeypatch):
+    monkeypatch.setenv("CSVPT_CACHE_GB", bound)
+    with pytest.raises(InputError, match="CSVPT_CACHE_GB"):
+        ImageCache.from_environment()
