@@ -4,9 +4,18 @@ from types import SimpleNamespace
 
 import pytest
 from hypothesis import settings
-from support import DOMAINBED, HAS_DOMAINBED, draw_dataset, save_clip, save_timm
+from support import (
+    DOMAINBED,
+    HAS_DOMAINBED,
+    draw_dataset,
+    finished_jobs,
+    make_job,
+    python,
+    save_clip,
+    save_timm,
+)
 
-from domainbed_csvpt.cli import main
+from domainbed_csvpt.cli.commands import main
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -64,3 +73,21 @@ def csvpt(monkeypatch, capsys):
         return SimpleNamespace(out=out, err=err)
 
     return run
+
+
+@pytest.fixture(scope="session")
+def unbroken_jobs(data, clip, tmp_path_factory):
+    """Jobs long enough to interrupt: a way to lay them out, and their results when left alone."""
+
+    def lay_out(sweep):
+        hparams = {"backbone": clip, "batch_size": 4}
+        length = {"steps": 300, "checkpoint_freq": 20}
+        names = ("CSVPT", "SVPT", "VPT")
+        return [make_job(sweep / name, data, name, hparams, **length)[0] for name in names]
+
+    sweep = tmp_path_factory.mktemp("unbroken")
+    lay_out(sweep)
+    python("-m", "domainbed_csvpt.cli", "resume", sweep)
+    results = finished_jobs(sweep)
+    assert len(results) == 3
+    return SimpleNamespace(lay_out=lay_out, results=results)

@@ -2,10 +2,13 @@
 
 import json
 import os
+import runpy
+import shlex
 import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import open_clip
@@ -14,6 +17,8 @@ import timm
 import torch
 from PIL import Image
 from safetensors.torch import save_file
+
+from domainbed_csvpt.sweep.jobs import Job
 
 ROOT = Path(__file__).parent.parent
 DOMAINBED = Path(os.environ.get("DOMAINBED") or "~/DomainBed").expanduser().absolute()
@@ -142,3 +147,24 @@ def wait_until(condition, seconds=300):
         assert time.monotonic() < deadline, "the awaited state never came"
         time.sleep(0.02)
     return value
+
+
+def stock_train(*arguments):
+    """`python -m domainbed.scripts.train`, in this process, to save its start-up."""
+    argv = ["train", *map(str, arguments)]
+    with patch.multiple(sys, argv=argv, stdout=sys.stdout, stderr=sys.stderr):
+        runpy.run_module("domainbed.scripts.train", run_name="__main__", alter_sys=True)
+
+
+def make_job(folder, data, algorithm, hparams, **more):
+    """A job's folder as a launcher leaves it, and the job's arguments for stock `train`."""
+    given = {"dataset": "PACS", "steps": 4, "algorithm": algorithm} | more
+    words = [word for key, value in given.items() for word in f"--{key} {value}".split()]
+    words += ["--data_dir", str(data.parent), "--hparams", json.dumps(hparams)]
+    command = ["python", "-m", "domainbed.scripts.train", *words, "--output_dir", str(folder)]
+    return Job.from_command(shlex.join(command)).write(), words
+
+
+def finished_jobs(sweep):
+    jobs = [done.parent for done in sweep.glob("*/done")]
+    return {job.name: (outcomes(job), (job / "model.safetensors").read_bytes()) for job in jobs}

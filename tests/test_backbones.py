@@ -89,7 +89,7 @@ def test_an_open_clip_model_with_a_timm_tower_is_prompted_too(tmp_path):
 def test_short_forms_are_openais_weights_with_quickgelu_and_clips_normalisation(
     short, architecture, clip, monkeypatch
 ):
-    """The download is replaced by tiny weights, and the towers' sizes to match; all else is real."""
+    """Only the download and the sizes of the towers are replaced."""
     asked = []
 
     def download(published, **_):

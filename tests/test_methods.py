@@ -79,8 +79,8 @@ def test_16_bits_stay_near_fp32_and_trained_tensors_stay_in_fp32(precision, refe
     method = randomise(build("CSVPT", clip, precision=precision, reference=reference))
     error = (method.predict(batch()[0]) - exact.predict(batch()[0])).abs().max()
     assert 1e-5 < error < 0.1
-    losses = [method.update([batch()])["loss"] for _ in range(25)]
-    assert losses[-1] < 0.9 * losses[0]
+    ours, wanted = ([m.update([batch()])["loss"] for _ in range(25)] for m in (method, exact))
+    assert ours[0] - ours[-1] == pytest.approx(wanted[0] - wanted[-1], rel=0.15)
     assert {tensor.dtype for tensor in method.state_dict().values()} == {torch.float32}
     assert method.scaler.is_enabled() == (precision == "fp16")
 

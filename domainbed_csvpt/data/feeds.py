@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
 
+from ..config import EVAL_BATCH_SIZE
 from ..hardware import usable_cores
 from . import augment
 from .cache import ImageCache
@@ -29,6 +30,10 @@ class Request:
     parts: Sequence[tuple[int, Indices]]  # (domain, its images), joined in this order
     augmented: bool
     seed: tuple[int, ...]
+
+
+def in_batches(indices: Indices) -> list[Indices]:
+    return np.split(indices, range(EVAL_BATCH_SIZE, len(indices), EVAL_BATCH_SIZE))
 
 
 class Feed(Protocol):
@@ -101,7 +106,8 @@ class DatasetFeed:
         self.digest = "-".join(map(str, self.sizes.values()))
 
     def labels(self, domain: int) -> Indices:
-        everything = [Request([(domain, part)], False, (0,)) for part in self._chunks(domain)]
+        parts = in_batches(np.arange(len(self.datasets[domain])))
+        everything = [Request([(domain, part)], False, (0,)) for part in parts]
         return torch.cat([labels for _, labels in self.batches(everything)]).cpu().numpy()
 
     def batches(self, requests: Iterable[Request]) -> Iterator[Batch]:
@@ -114,10 +120,6 @@ class DatasetFeed:
             generator=torch.Generator(),  # or it would draw from the algorithm's
         )
         return ((x.to(self.device), y.to(self.device)) for x, y in loader)
-
-    def _chunks(self, domain: int) -> list[Indices]:
-        size = len(self.datasets[domain])
-        return np.array_split(np.arange(size), 1 + size // 256)
 
 
 class _ByRequest(Dataset[Batch]):

@@ -7,8 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..config import EVAL_BATCH_SIZE
-from ..data.feeds import Batch, Feed, ImageFeed, Request
+from ..data.feeds import Batch, Feed, ImageFeed, Request, in_batches
 from ..data.splits import Indices
 from ..methods.linear_probe import LinearProbe
 
@@ -54,8 +53,7 @@ class _FeatureFeed:
         # The whole domain in file order, so that the result is the same whichever job asks first.
         files = self._images.domains[domain]
         if (key := files.signature.state) not in self._features:
-            cuts = range(EVAL_BATCH_SIZE, len(files.paths), EVAL_BATCH_SIZE)
-            parts = np.split(np.arange(len(files.paths)), cuts)
+            parts = in_batches(np.arange(len(files.paths)))
             batches = self._images.batches(Request([(domain, part)], False, ()) for part in parts)
             training = self._model.training
             self._model.eval()

@@ -123,8 +123,8 @@ class Loop:
         check_same_run(checkpoint["records"][0], self.header, self.run)
         if checkpoint["data"] != self.feed.digest:
             raise _images_changed(self.run)
-        next(self._updates(0))  # makes what the algorithm makes only at its first step
-        restore(self.algorithm, checkpoint["algorithm"], self.feed.device)
+        state = checkpoint["algorithm"]
+        restore(self.algorithm, state, self.feed.device, step=lambda: next(self._updates(0)))
         restore_random(checkpoint["random"], self.feed.device)
         self.records, self.best = checkpoint["records"], checkpoint["best"]
         self.run.write_records(self.records)

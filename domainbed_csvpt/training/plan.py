@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..config import EVAL_BATCH_SIZE
-from ..data.feeds import Feed, Request
+from ..data.feeds import Feed, Request, in_batches
 from ..data.splits import Indices, check_splits, check_test_domains, split_domain
 from ..errors import InputError
 
@@ -64,23 +63,18 @@ class Schedule:
     def scoring(self, step: int) -> Iterator[tuple[str, list[Request]]]:
         """Each accuracy's key in the record, and the batches that it is taken over."""
         plan = self._plan
+        scored = []
         for i, split in enumerate(self.splits):
-            is_source = i in self.sources
-            augmented = is_source and plan.data_augmentation and plan.augment_validation
-            parts = {"in": split.inner, "out": split.outer, "uda": split.unlabeled}
-            if is_source and not plan.score_training_images:
-                del parts["in"]
-            for name, indices in parts.items():
-                requests = [
-                    Request(
-                        [(i, indices[at : at + EVAL_BATCH_SIZE])],
-                        augmented,
-                        (plan.seed, _SCORING, step, i, at),
-                    )
-                    for at in range(0, len(indices), EVAL_BATCH_SIZE)
-                ]
-                if requests:
-                    yield f"env{i}_{name}_acc", requests
+            if i not in self.sources or plan.score_training_images:
+                scored.append((f"env{i}_in_acc", i, split.inner))
+            scored.append((f"env{i}_out_acc", i, split.outer))
+        # DomainBed numbers the unlabeled shares in turn, and not by their domains.
+        scored += [(f"env{n}_uda_acc", *part) for n, part in enumerate(self._unlabeled.items())]
+        for key, i, indices in scored:
+            augmented = i in self.sources and plan.data_augmentation and plan.augment_validation
+            seed = plan.seed, _SCORING, step, i
+            parts = enumerate(in_batches(indices))
+            yield key, [Request([(i, part)], augmented, (*seed, n)) for n, part in parts]
 
     def _sample(
         self, pools: dict[int, Indices], start: int, stream: int, augmented: bool

@@ -2,10 +2,11 @@
 
 DomainBed's algorithms keep optimisers, counters and moving averages in plain attributes, which
 `state_dict()` leaves out, and a pickle of the whole object could run code when it is read.
-So the attributes are walked, and later put back into a new algorithm that has taken one step.
+So the attributes are walked, and later put back into a new algorithm.
 """
 
 import random
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -43,41 +44,55 @@ def capture(value: Any, seen: set[int] | None = None) -> Node:
     return "object", capture(attributes, seen)
 
 
-def restore(target: Any, node: Node, device: torch.device) -> Any:
-    """`target` with the captured values: changed in place where it can be, else made anew."""
-    kind, saved = node
-    match kind:
-        case "plain":
-            return saved
-        case "fixed":
-            return target
-        case "array":
-            return saved.numpy()
-        case "tensor":
-            tensor, on_cpu, requires_grad = saved
-            if not isinstance(target, nn.Parameter):
-                return tensor if on_cpu else tensor.to(device)
-            target.data.copy_(tensor)
-            return target.requires_grad_(requires_grad)
-        case "dict":
-            target = target if isinstance(target, dict) else {}
-            for key, item in saved.items():
-                target[key] = restore(target.get(key), item, device)
-            return target
-        case "list" | "tuple":
-            olds = iter(target if isinstance(target, list | tuple) else ())
-            items = [restore(next(olds, None), item, device) for item in saved]
-            return items if kind == "list" else tuple(items)
-    if target is None:
+def restore(
+    algorithm: nn.Module, node: Node, device: torch.device, step: Callable[[], object]
+) -> None:
+    """Give a new `algorithm` the captured state. `step` must have it take one training step."""
+    # Some networks and optimisers are made only by a step, and only in a later phase of training.
+    _Restorer(device).put(algorithm, node)
+    step()
+    restorer = _Restorer(device)
+    restorer.put(algorithm, node)
+    if restorer.incomplete:
         raise RunError(
-            "this algorithm makes a network or an optimiser after its first step, so it can't be "
-            "resumed: delete the job's checkpoint.pt to start it again"
+            "this algorithm's state can't be rebuilt, so it can't be resumed: "
+            "delete the job's checkpoint.pt to start it again"
         )
-    if kind == "state_dict":
-        target.load_state_dict(restore(None, saved, device))
-    else:
-        restore(vars(target), saved, device)
-    return target
+
+
+class _Restorer:
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.incomplete = device, False
+
+    def put(self, target: Any, node: Node) -> Any:
+        """`target` with the captured values: changed in place where it can be, else made anew."""
+        kind, saved = node
+        match kind:
+            case "plain":
+                return saved
+            case "array":
+                return saved.numpy().copy()
+            case "tensor":
+                tensor, on_cpu, requires_grad = saved
+                if not isinstance(target, nn.Parameter):
+                    return tensor.to("cpu" if on_cpu else self.device, copy=True)
+                target.data.copy_(tensor)
+                target.requires_grad_(requires_grad)
+            case "dict":
+                target = target if isinstance(target, dict) else {}
+                for key, item in saved.items():
+                    target[key] = self.put(target.get(key), item)
+            case "list" | "tuple":
+                olds = iter(target if isinstance(target, list | tuple) else ())
+                items = [self.put(next(olds, None), item) for item in saved]
+                return items if kind == "list" else tuple(items)
+            case "state_dict" | "object" if target is None:
+                self.incomplete = True
+            case "state_dict":
+                target.load_state_dict(self.put(None, saved))
+            case "object":
+                self.put(vars(target), saved)
+        return target
 
 
 def capture_random(device: torch.device) -> Node:
@@ -88,7 +103,7 @@ def capture_random(device: torch.device) -> Node:
 
 
 def restore_random(node: Node, device: torch.device) -> None:
-    python, numpy, cpu, *accelerator = restore(None, node, device)
+    python, numpy, cpu, *accelerator = _Restorer(device).put(None, node)
     random.setstate(python)
     np.random.set_state(numpy)
     torch.set_rng_state(cpu)

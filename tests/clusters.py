@@ -1,0 +1,125 @@
+"""Real Ray and Slurm clusters on one machine, and what happens to a sweep on them.
+
+`python clusters.py SCENARIO SWEEP SCRATCH` is run by test_clusters.py, in network and process
+namespaces of its own: nothing can be reached but loopback, and nothing outlives the scenario.
+"""
+
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+from support import read_records, wait_until
+
+
+def resume(sweep, launcher, **env):
+    command = [sys.executable, "-m", "domainbed_csvpt.cli", "resume", sweep, "--launcher", launcher]
+    return subprocess.Popen(command, env=os.environ | env)
+
+
+def in_mid_run(job):
+    begun = (job / "results.jsonl").exists() and len(read_records(job)) > 1
+    return begun and not (job / "done").exists()
+
+
+def ray_local(sweep, scratch):
+    runner = resume(sweep, "ray")
+    wait_until(lambda: list(sweep.glob("*/results.jsonl")))
+    commands = [" ".join(p.info["cmdline"] or []) for p in psutil.process_iter(["cmdline"])]
+    assert any("raylet" in command for command in commands)
+    assert not any("dashboard.py" in command for command in commands)
+    assert runner.wait() == 0
+
+
+def ray_node_dies(sweep, scratch):
+    os.environ |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    from ray.cluster_utils import Cluster
+
+    from domainbed_csvpt.sweep.on_ray import without_dashboard
+
+    resources = {"num_cpus": 1, "num_gpus": 0, "object_store_memory": 10**8}
+    with without_dashboard():
+        cluster = Cluster(True, head_node_args=resources | {"include_dashboard": False})
+    raylet = psutil.Process(cluster.add_node(**resources).all_processes["raylet"][0].process.pid)
+    runner = resume(sweep, "ray", RAY_ADDRESS=cluster.address)
+
+    def job_on_second_node():
+        files = [Path(f.path) for child in raylet.children(True) for f in child.open_files()]
+        return next((f.parent for f in files if f.name == "out.txt" and in_mid_run(f.parent)), None)
+
+    job = wait_until(job_on_second_node)
+    for process in [*raylet.children(True), raylet]:
+        process.kill()
+    before = read_records(job)
+    assert not (job / "done").exists()
+    assert runner.wait() == 0
+    assert read_records(job)[: len(before)] == before
+
+
+def start_slurm(scratch):
+    (scratch / "munge.key").write_bytes(os.urandom(64))
+    (scratch / "munge.key").chmod(0o600)
+    files = {"key-file": "key", "socket": "sock", "pid-file": "pid", "seed-file": "seed"}
+    options = [f"--{option}={scratch}/munge.{name}" for option, name in files.items()]
+    subprocess.Popen(["munged", "--foreground", "--force", *options])
+    wait_until((scratch / "munge.sock").exists)
+    host = socket.gethostname().split(".")[0]
+    (scratch / "slurm.conf").write_text(f"""
+ClusterName=test
+SlurmctldHost={host}(127.0.0.1)
+SlurmUser=root
+AuthInfo=socket={scratch}/munge.sock,cred_expire=5
+StateSaveLocation={scratch}/state
+SlurmdSpoolDir={scratch}/spool
+SlurmctldPidFile={scratch}/slurmctld.pid
+SlurmdPidFile={scratch}/slurmd.pid
+ProctrackType=proctrack/linuxproc
+MpiDefault=none
+SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU
+SlurmdParameters=config_overrides
+SchedulerParameters=sched_interval=1,batch_sched_delay=0
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
+KillWait=1
+NodeName={host} NodeAddr=127.0.0.1 CPUs=2
+PartitionName=low Nodes=ALL Default=YES PriorityTier=1
+PartitionName=high Nodes=ALL PriorityTier=2
+""")
+    os.environ["SLURM_CONF"] = str(scratch / "slurm.conf")
+    for daemon in ("slurmctld", "slurmd"):
+        subprocess.Popen([daemon, "-D"])
+    wait_until(lambda: "idle" in slurm("sinfo"), 60)
+
+
+def slurm(*command):
+    return subprocess.run(command, capture_output=True, text=True).stdout
+
+
+def slurm_preempts(sweep, scratch):
+    start_slurm(scratch)
+    runner = resume(sweep, "slurm", CSVPT_SLURM='{"partition": "low", "time": 30}')
+    job = wait_until(lambda: next(filter(in_mid_run, sweep.glob("[!.]*")), None))
+    assert "_" in slurm("squeue", "--noheader", "--format=%i")  # a job array
+    subprocess.run(["srun", "--partition=high", "--cpus-per-task=2", "true"], check=True)
+    before = read_records(job)
+    assert not (job / "done").exists()
+    assert runner.wait() == 0
+    assert read_records(job)[: len(before)] == before
+
+
+def slurm_cancels(sweep, scratch):
+    start_slurm(scratch)
+    runner = resume(sweep, "slurm", CSVPT_SLURM='{"additional_parameters": {"begin": "now+1hour"}}')
+    wait_until(lambda: "csvpt" in slurm("squeue"))
+    slurm("scancel", "--name=csvpt")
+    assert runner.wait() == 1
+
+
+if __name__ == "__main__":
+    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+    # glibc resolves no IPv4 name at all while 127.0.0.1 is the only address.
+    subprocess.run(["ip", "address", "add", "127.0.0.2/8", "dev", "lo"], check=True)
+    globals()[sys.argv[1]](Path(sys.argv[2]), Path(sys.argv[3]))

@@ -1,0 +1,89 @@
+"""These run where there is a GPU or Apple's MPS."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from support import ALGORITHMS, outcomes, randomise
+from torch.testing import assert_close
+
+from domainbed_csvpt import fit
+from domainbed_csvpt.backbones import load_backbone
+from domainbed_csvpt.config import EVAL_BATCH_SIZE, Settings
+from domainbed_csvpt.data.feeds import ImageFeed, Request
+from domainbed_csvpt.data.folders import read_domains
+from domainbed_csvpt.hardware import default_device
+from domainbed_csvpt.methods import METHODS
+
+DEVICE = default_device()
+pytestmark = pytest.mark.skipif(DEVICE.type == "cpu", reason="there is no accelerator")
+needs_cuda = pytest.mark.skipif(DEVICE.type != "cuda", reason="there is no CUDA device")
+
+
+def build(algorithm, clip, **settings):
+    torch.manual_seed(0)
+    return randomise(METHODS[algorithm](load_backbone(clip), "abc", Settings(**settings)))
+
+
+def batch(n):
+    return torch.randn(n, 3, 32, 32, device=DEVICE), torch.arange(n, device=DEVICE) % 3
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 5e-3), ("auto", 0.1), ("fp16", 0.1)])
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_a_method_agrees_with_the_cpu_and_learns(algorithm, precision, tolerance, clip):
+    method, (x, y) = build(algorithm, clip, precision=precision).to(DEVICE), batch(6)
+    expected = build(algorithm, clip, precision="fp32", reference=True).predict(x.cpu())
+    assert_close(method.predict(x).cpu(), expected, atol=tolerance, rtol=0)
+    losses = [method.update([(x, y)])["loss"] for _ in range(30)]
+    assert losses[-1] < losses[0]
+    assert {parameter.dtype for parameter in method.parameters()} == {torch.float32}
+
+
+def test_augmentation_agrees_with_the_cpu(data):
+    request = Request([(0, np.arange(30))], True, (0,))
+    feeds = [ImageFeed(read_domains(data)[0], 32, d) for d in (DEVICE, torch.device("cpu"))]
+    here, there = (next(feed.batches([request])) for feed in feeds)
+    assert here[0].device.type == DEVICE.type
+    assert_close(here, there, atol=2e-3, rtol=0, check_device=False)
+
+
+@needs_cuda
+def test_cuda_graphs_train_and_evaluate_as_eager_code_does(clip):
+    methods = [build("CSVPT", clip, precision="fp32", compile=c).to(DEVICE) for c in (True, False)]
+    for _ in range(3):
+        for minibatch in [batch(12) for _ in range(4)]:
+            losses = [method.train().update([minibatch]) for method in methods]
+            assert_close(*losses, atol=5e-3, rtol=0)
+        x, _ = batch(EVAL_BATCH_SIZE)
+        with torch.no_grad():
+            assert_close(*(method.eval().predict(x) for method in methods), atol=2e-2, rtol=0)
+
+
+@needs_cuda
+@pytest.mark.parametrize("precision", ["auto", "fp16"])
+def test_no_step_waits_for_the_device(precision, clip, data):
+    method = build("CSVPT", clip, precision=precision).to(DEVICE)
+    requests = [Request([(0, np.arange(8))], True, (step,)) for step in range(5)]
+    batches = ImageFeed(read_domains(data)[0], 32, DEVICE).batches(requests)
+    method.update([next(batches)])
+    before = copy.deepcopy(method.state_dict())
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for minibatch in batches:
+            method.update([minibatch])
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert not torch.equal(before["model.head.bias"], method.model.head.bias)
+
+
+def test_fit_resumes(data, small, tmp_path, monkeypatch):
+    options = small | {"steps": 9, "checkpoint_freq": 4, "precision": "auto"}
+    fit(data, tmp_path / "a", **options)
+    with monkeypatch.context() as patch, pytest.raises(TypeError):
+        patch.setattr("domainbed_csvpt.training.run_folder.RunFolder.write_records", None)
+        fit(data, tmp_path / "b", **options)
+    fit(data, tmp_path / "b", **options)
+    losses = [[record["loss"] for record in outcomes(tmp_path / name)] for name in "ab"]
+    assert losses[0] == pytest.approx(losses[1], abs=1e-2)

@@ -1,0 +1,70 @@
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+
+import pytest
+from support import ROOT, environment, finished_jobs, make_job, needs_domainbed
+
+ISOLATED = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
+CAN_ISOLATE = bool(shutil.which("unshare") and shutil.which("ip")) and os.geteuid() == 0
+
+pytestmark = needs_domainbed
+needs_namespaces = pytest.mark.skipif(
+    not CAN_ISOLATE, reason="a cluster is started only in namespaces: that takes root and iproute2"
+)
+needs_slurm = pytest.mark.skipif(not shutil.which("slurmctld"), reason="slurm-wlm is not installed")
+
+
+def play(scenario, sweep):
+    # Sockets' paths must be short.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        result = subprocess.run(
+            [*ISOLATED, sys.executable, ROOT / "tests/clusters.py", scenario, sweep, scratch],
+            env=environment(RAY_TMPDIR=scratch, CUDA_VISIBLE_DEVICES=""),
+            capture_output=True,
+            text=True,
+            timeout=600,
+        )
+    assert result.returncode == 0, result.stderr[-6000:]
+    return result.stderr
+
+
+@needs_namespaces
+def test_ray_starts_a_local_instance_with_no_dashboard(data, small, tmp_path):
+    make_job(tmp_path / "job", data, "VPT", small, steps=100)
+    assert "1/1 jobs done" in play("ray_local", tmp_path)
+    assert (tmp_path / "job/done").exists()
+
+
+@needs_namespaces
+def test_a_sweep_outlives_one_of_two_ray_nodes(unbroken_jobs, tmp_path):
+    unbroken_jobs.lay_out(tmp_path)
+    play("ray_node_dies", tmp_path)
+    assert finished_jobs(tmp_path) == unbroken_jobs.results
+
+
+@needs_namespaces
+@needs_slurm
+def test_a_job_that_slurm_preempts_is_requeued_and_goes_on(unbroken_jobs, tmp_path):
+    unbroken_jobs.lay_out(tmp_path)
+    play("slurm_preempts", tmp_path)
+    assert finished_jobs(tmp_path) == unbroken_jobs.results
+
+
+@needs_namespaces
+@needs_slurm
+def test_a_job_that_slurm_cancels_is_reported_and_not_awaited(data, small, tmp_path):
+    make_job(tmp_path / "job", data, "VPT", small)
+    assert "before it finished" in play("slurm_cancels", tmp_path)
+
+
+@pytest.mark.parametrize(("launcher", "module"), [("ray", "ray"), ("slurm", "submitit")])
+def test_a_missing_extra_gives_the_line_that_installs_it(
+    launcher, module, csvpt, data, tmp_path, monkeypatch
+):
+    make_job(tmp_path / "job", data, "VPT", {})
+    monkeypatch.setitem(sys.modules, module, None)
+    result = csvpt("resume", tmp_path, "--launcher", launcher, status=2)
+    assert f'pip install ".[{launcher}]"' in result.err

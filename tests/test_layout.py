@@ -1,0 +1,41 @@
+import ast
+from importlib.util import resolve_name
+
+from support import ROOT
+
+PACKAGE = ROOT / "domainbed_csvpt"
+# A part imports only from its own row and the rows above.
+ORDER = [
+    {"__init__", "_startup", "errors", "files", "hardware"},
+    {"config"},
+    {"backbones"},
+    {"prompts", "patching", "encoder", "model"},
+    {"methods", "data"},
+    {"training"},
+    {"sweep"},
+    {"bridge"},
+    {"cli"},
+]
+
+
+def imports():
+    for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py"}:
+        part = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        package = ".".join(path.parent.relative_to(ROOT).parts)
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                yield from ((part, alias.name.split(".")) for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                module = resolve_name("." * node.level + (node.module or ""), package)
+                yield from ((part, [*module.split("."), alias.name]) for alias in node.names)
+
+
+def test_imports_run_one_way():
+    rank = {part: row for row, parts in enumerate(ORDER) for part in parts} | {"__version__": 0}
+    ours = [(part, name[1]) for part, name in imports() if name[0] == "domainbed_csvpt"]
+    assert ("training", "methods") in ours
+    assert [(part, used) for part, used in ours if rank[used] > rank[part]] == []
+
+
+def test_only_the_bridge_imports_domainbed():
+    assert {part for part, name in imports() if name[0] == "domainbed"} == {"bridge"}
