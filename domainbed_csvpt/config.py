@@ -66,7 +66,7 @@ class Settings(BaseModel):
 def parse_settings(values: Mapping[str, Any], *, from_text: bool = False) -> Settings:
     """Validate `values`. Only command-line text may spell a number or a flag as a string."""
     try:
-        return Settings.model_validate(dict(values), strict=not from_text)
+        settings = Settings.model_validate(dict(values), strict=not from_text)
     except ValidationError as error:
         expected: dict[str, list[str]] = {}
         for problem in error.errors():
@@ -80,6 +80,9 @@ def parse_settings(values: Mapping[str, Any], *, from_text: bool = False) -> Set
                 for key, wanted in expected.items()
             )
         ) from None
+    if settings.reference and settings.compile is True:
+        raise InputError("the reference model is never compiled: set reference or compile to false")
+    return settings
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from .backbones import Backbone
@@ -48,7 +49,9 @@ class Classifier(nn.Module):
             )
         like, encoder = self.head.weight, self._encoder
         if encoder is None or (encoder.device, encoder.dtype) != (like.device, like.dtype):
-            encoder = self._encoder = Encoder(self._backbone, self.prompts, self._settings, like)
+            with torch.inference_mode(False):  # it may be used for training later
+                encoder = Encoder(self._backbone, self.prompts, self._settings, like)
+            self._encoder = encoder
         return encoder(images, self.training)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -106,8 +106,12 @@ def slurm_preempts(sweep, scratch):
     subprocess.run(["srun", "--partition=high", "--cpus-per-task=2", "true"], check=True)
     before = read_records(job)
     assert not (job / "done").exists()
+    # Then the signal that announces a job's time limit.
+    wait_until(lambda: len(read_records(job)) > len(before))
+    slurm("scancel", "--signal=USR2", "--state=RUNNING", "--name=csvpt")
     assert runner.wait() == 0
     assert read_records(job)[: len(before)] == before
+    assert any("Requeued job" in log.read_text() for log in sweep.glob(".slurm/*.out"))
 
 
 def slurm_cancels(sweep, scratch):

@@ -83,17 +83,17 @@ def save_timm(folder, **arguments):
     return f"timm:{folder}"
 
 
-def draw_dataset(folder, per_class=10, domains=DOMAINS):
+def draw_dataset(folder, per_class=10, suffix="png"):
     """Noisy images of unlike sizes. The class is a faint tint, so accuracies are not all 1."""
     random = np.random.default_rng(0)
-    for domain in domains:
+    for domain in DOMAINS:
         for label, name in enumerate(CLASSES):
             (folder / domain / name).mkdir(parents=True)
             for number in range(per_class):
                 tint = random.uniform(60, 160, 3) + 70 * (np.arange(3) == 2 - label)
                 pixels = tint + random.normal(0, 25, (*random.integers(30, 50, 2), 3))
                 image = Image.fromarray(pixels.clip(0, 255).astype(np.uint8))
-                image.save(folder / domain / name / f"{number}.png")
+                image.save(folder / domain / name / f"{number}.{suffix}")
     return folder
 
 

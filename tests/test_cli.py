@@ -57,6 +57,7 @@ def test_fit_puts_progress_on_stderr_and_results_on_stdout(csvpt, data, clip, tm
         (["--set", "precision=fp8"], "'auto', 'fp32', 'bf16' or 'fp16'"),
         (["--set", "batch_size=25"], "set batch_size to 24 or less"),
         (["--set", "total_steps=9"], "total_steps is 9"),
+        (["--set", "reference=true", "--set", "compile=true"], "never compiled"),
         (["--algorithm", "csvpt"], "did you mean 'CSVPT'"),
         (["--test-domain", "moon"], "choose from art, cartoon, photo, sketch"),
         (["--steps", "0"], "steps is 0"),

@@ -110,6 +110,14 @@ def test_auto_takes_bf16_only_where_it_is_native(
     assert resolve_precision("auto", torch.device(device)) == expected
 
 
+def test_a_model_first_used_in_inference_mode_can_still_be_trained(clip):
+    method = build("CSVPT", clip)
+    with torch.inference_mode():
+        method.predict(batch()[0])
+    method.update([batch()])
+    assert method.model.head.weight.any()
+
+
 def test_no_tensor_is_left_on_the_cpu_when_a_model_moves(clip):
     # The meta device refuses to mix with the CPU, as an accelerator does.
     for reference in (True, False):

@@ -3,7 +3,7 @@ import site
 import subprocess
 
 import pytest
-from support import DOMAINBED, ROOT, needs_domainbed, python
+from support import HAS_DOMAINBED, ROOT, needs_domainbed, python
 
 IS_REGISTERED = """
 from domainbed import hparams_registry, command_launchers, algorithms
@@ -47,12 +47,13 @@ def test_installed_any_way_the_hook_is_active_and_python_starts_without_torch(
     python(*pip, "install", "--no-deps", *what)
     assert len(list(tmp_path.glob("venv/lib/*/site-packages/domainbed_csvpt.start"))) == 1
     light = """
+import sys
 ours = sorted(name for name in sys.modules if name.startswith("domainbed"))
 assert ours == ["domainbed_csvpt", "domainbed_csvpt._startup"] and "torch" not in sys.modules
 assert sys.modules["domainbed_csvpt._startup"].installed()
 print(sys.modules["domainbed_csvpt"].__file__)
 """
-    registered = with_libraries(IS_REGISTERED) if DOMAINBED.exists() else ""
+    registered = with_libraries(IS_REGISTERED) if HAS_DOMAINBED else ""
     result = python("-c", light + registered, **there)
     assert result.stdout.startswith(str(source if way == "editable" else tmp_path))
     python(*pip, "uninstall", "--yes", "domainbed-csvpt")

@@ -1,5 +1,7 @@
 """Our own ViT block. It reads a library block's weights, and skips outputs that nothing reads."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -35,10 +37,7 @@ class Block(nn.Module):
         self.q = FrozenLinear(weight[:split], None if bias is None else bias[:split], dtype)
         self.kv = FrozenLinear(weight[split:], None if bias is None else bias[split:], dtype)
         self.projection = FrozenLinear(parts.projection.weight, parts.projection.bias, dtype)
-        self.mlp = parts.mlp
-        for name, layer in list(self.mlp.named_children()):
-            if isinstance(layer, nn.Linear):
-                setattr(self.mlp, name, FrozenLinear(layer.weight, layer.bias, dtype))
+        self.mlp = _frozen_mlp(parts.mlp, dtype)
 
     def forward(self, x: Tensor, prompts: Tensor | None, class_token_only: bool) -> Tensor:
         """[B, T, d] -> [B, T, d], or [B, 1, d] for the class token alone.
@@ -56,3 +55,17 @@ class Block(nn.Module):
         mixed = F.scaled_dot_product_attention(*(part.transpose(1, 2) for part in (q, k, v)))
         x = x + self.scale1(self.projection(mixed.transpose(1, 2).flatten(2)))
         return x + self.scale2(self.mlp(self.norm2(x)))
+
+
+def _frozen_mlp(mlp: Any, dtype: torch.dtype) -> nn.Module:
+    if type(getattr(mlp, "gelu", None)).__name__ == "QuickGELU":
+        # x sigmoid(1.702 x) is SiLU(1.702 x) / 1.702: one pass over the widest tensor, not three.
+        return nn.Sequential(
+            FrozenLinear(mlp.c_fc.weight * 1.702, mlp.c_fc.bias * 1.702, dtype),
+            nn.SiLU(),
+            FrozenLinear(mlp.c_proj.weight / 1.702, mlp.c_proj.bias, dtype),
+        )
+    for name, layer in list(mlp.named_children()):
+        if isinstance(layer, nn.Linear):
+            setattr(mlp, name, FrozenLinear(layer.weight, layer.bias, dtype))
+    return mlp

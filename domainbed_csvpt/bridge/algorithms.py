@@ -6,7 +6,7 @@ from typing import Any
 from domainbed import algorithms
 from torch import Tensor
 
-from ..config import CLASSES_KEY
+from ..config import ALGORITHM_KEY, CLASSES_KEY
 from ..errors import InputError
 from ..methods import METHODS
 from ..methods.base import Minibatches
@@ -32,6 +32,7 @@ class FrozenBackboneAlgorithm(algorithms.Algorithm):
                 f"{tuple(input_shape)}"
             )
         backbone, settings = resolve(hparams, self.csvpt_name)
+        hparams[ALGORITHM_KEY] = self.csvpt_name
         classes = hparams.setdefault(CLASSES_KEY, [str(label) for label in range(num_classes)])
         if len(classes) != num_classes:
             raise InputError(f"{CLASSES_KEY} has {len(classes)} names for {num_classes} classes")

@@ -4,9 +4,7 @@ import gc
 import json
 import os
 import random
-import time
 import traceback
-from collections.abc import Callable
 from contextlib import chdir, nullcontext, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
@@ -19,8 +17,9 @@ from ..config import ALGORITHM_KEY, parse_settings, unknown
 from ..data.splits import seed_hash
 from ..errors import InputError, describe
 from ..hardware import default_device
-from ..sweep.engine import POLL_SECONDS, Outcome
-from ..sweep.jobs import PROGRESS_FILE, Job
+from ..sweep.engine import Outcome
+from ..sweep.jobs import Job
+from ..sweep.progress import PROGRESS_FILE, ProgressWriter
 from ..training.loop import Loop
 from ..training.plan import Plan
 from ..training.run_folder import STOCK_MODEL, Busy, Record, RunFolder
@@ -101,7 +100,7 @@ def _train(args: dict[str, Any], run: RunFolder) -> None:
         if args["save_model_every_checkpoint"]:
             save_as_stock(f"model_step{record['step']}.pkl")
 
-    loop.train(_progress_writer(run.path / PROGRESS_FILE, plan.steps), on_checkpoint)
+    loop.train(ProgressWriter(run.path, plan.steps), on_checkpoint)
     save_as_stock(STOCK_MODEL)
 
 
@@ -141,15 +140,3 @@ def _plan(args: dict[str, Any], hparams: dict[str, Any], dataset: Any) -> Plan:
         uda_holdout_fraction=args["uda_holdout_fraction"],
         adapts=args["task"] == "domain_adaptation",
     )
-
-
-def _progress_writer(path: Path, steps: int) -> Callable[[int], None]:
-    written = -float("inf")
-
-    def write(steps_done: int) -> None:
-        nonlocal written
-        if time.monotonic() - written > POLL_SECONDS:
-            written = time.monotonic()
-            path.write_text(f"{steps_done / steps:.6f}")
-
-    return write

@@ -1,5 +1,6 @@
 """Parses the command line. Each command imports torch only once its arguments are sound."""
 
+import logging
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -143,6 +144,7 @@ def _settings(assignments: list[str] | None) -> Settings:
 
 
 def main() -> None:
+    logging.disable(logging.ERROR)  # libraries log what they then raise, and we report that
     try:
         sys.exit(app(prog_name="csvpt", standalone_mode=False))
     except typer.TyperException as error:

@@ -82,7 +82,7 @@ class ImageFeed:
     def _read(self, domain: int, indices: Indices, fields: Sequence[str]) -> list[Any]:
         if (cached := self._cached[domain]) is not None:
             return [cached[field][indices] for field in fields]
-        rows = [decode(self.domains[domain].paths[index], self.size) for index in indices]
+        rows = [decode(self.domains[domain].paths[i], self.size, fields) for i in indices]
         return [np.stack([row[field] for row in rows]) for field in fields]
 
     def _finish(self, tensors: list[Tensor]) -> Batch:

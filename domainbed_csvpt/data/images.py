@@ -1,6 +1,7 @@
 """An image file -> the pixels that training and evaluation read."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -38,11 +39,13 @@ def plain_pixels(image: Image.Image, size: int) -> NDArray[np.uint8]:
     return np.asarray(image.resize((size, size), Image.Resampling.BILINEAR))
 
 
-def decode(path: str, size: int) -> NDArray[np.void]:
+def decode(path: str, size: int, planes: Sequence[str] = ("plain", "large")) -> NDArray[np.void]:
     image = open_image(path)
     row = np.zeros((), row_type(size))
-    row["plain"] = plain_pixels(image, size)
-    row["large"] = image.resize(row["large"].shape[:2], Image.Resampling.LANCZOS)
+    if "plain" in planes:
+        row["plain"] = plain_pixels(image, size)
+    if "large" in planes:
+        row["large"] = image.resize(row["large"].shape[:2], Image.Resampling.LANCZOS)
     row["extent"] = image.size
     return row
 

@@ -14,7 +14,6 @@ from ..files import write_json
 from ..training.run_folder import FORMAT, check_format
 
 JOB_FILE = "job.json"
-PROGRESS_FILE = ".progress"
 
 
 class Job(BaseModel):

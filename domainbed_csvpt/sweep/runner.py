@@ -1,28 +1,22 @@
 """Hands unfinished jobs to an engine, shows their progress and reports their failures."""
 
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
-
-from tqdm import tqdm
 
 from ..config import unknown
 from ..errors import InputError, RunError
 from ..training.run_folder import RECORDS, RunFolder
 from . import on_local, on_ray, on_slurm
 from .engine import EngineStarter, Outcome, Task
-from .jobs import JOB_FILE, PROGRESS_FILE, Job
+from .jobs import JOB_FILE, Job
+from .progress import Progress
 
 ENGINES: dict[str, EngineStarter] = {
     "csvpt": on_local.start,
     "ray": on_ray.start,
     "slurm": on_slurm.start,
 }
-_BAR = "{desc} {percentage:3.0f}%|{bar}| {elapsed} so far, {remaining} left"
-
-
-class JobsFailed(RunError):
-    """Its text has a line for each failure."""
 
 
 def job_folders(sweep: Path) -> list[Path]:
@@ -37,7 +31,7 @@ def job_folders(sweep: Path) -> list[Path]:
 
 
 def run_jobs(folders: Sequence[Path], launcher: str, function: str) -> None:
-    """Return once every job is done, by this runner or by another; else raise JobsFailed."""
+    """Return once every job is done, by this runner or by another; else list the failures."""
     if launcher not in ENGINES:
         raise InputError(unknown("launcher", launcher, ENGINES))
     jobs: dict[str, Job] = {}
@@ -55,7 +49,7 @@ def run_jobs(folders: Sequence[Path], launcher: str, function: str) -> None:
         for failure in sorted(failures, key=lambda outcome: outcome.folder):
             job = f" ({jobs[failure.folder]})" if failure.folder in jobs else ""
             lines.append(f"  {failure.folder}{job}: {failure.cause}")
-        raise JobsFailed("\n".join(lines))
+        raise RunError("\n".join(lines))
 
 
 def _run(jobs: dict[str, Job], start: EngineStarter, function: str) -> list[Outcome]:
@@ -63,12 +57,7 @@ def _run(jobs: dict[str, Job], start: EngineStarter, function: str) -> list[Outc
     keys = ("hparams", "dataset", "algorithm")
     left = sorted(jobs, key=lambda folder: [jobs[folder].args[key] or "" for key in keys])
     failures: list[Outcome] = []
-    with (
-        start() as engine,
-        tqdm(
-            total=len(jobs), initial=_begun(left), bar_format=_BAR, smoothing=0, miniters=0
-        ) as bar,
-    ):
+    with start() as engine, closing(Progress(left)) as progress:
         # Jobs that another runner has are passed over at first, and then waited for.
         for wait in (False, True):
             for outcomes in engine([Task(function, folder, wait) for folder in left]):
@@ -77,22 +66,10 @@ def _run(jobs: dict[str, Job], start: EngineStarter, function: str) -> list[Outc
                         left.remove(outcome.folder)
                     if outcome.state == "failed":
                         failures.append(outcome)
-                ended = len(jobs) - len(left)
-                status = f"{ended - len(failures)}/{len(jobs)} jobs done, {len(failures)} failed"
-                bar.set_description_str(status, refresh=False)
-                bar.update(ended + _begun(left) - bar.n)
+                progress.show(left, len(failures))
             if not left:
                 break
     return failures
-
-
-def _begun(folders: Iterable[str]) -> float:
-    """How many jobs' worth of steps these have taken. Files tell, since every engine has them."""
-    total = 0.0
-    for folder in folders:
-        with suppress(OSError, ValueError):
-            total += float(Path(folder, PROGRESS_FILE).read_bytes())
-    return total
 
 
 def _is_job(folder: Path) -> bool:

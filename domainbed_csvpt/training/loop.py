@@ -143,9 +143,12 @@ def select(records: Iterable[Record]) -> Record:
 
 
 def check_same_run(record: Record, header: Record, run: RunFolder) -> None:
-    """Refuse to go on with a run that was begun otherwise. Its folders may have moved."""
+    """Refuse to go on with a run that was begun otherwise.
+
+    Its folders may have moved, the backbone's too: the weights' fingerprint is compared instead.
+    """
     before, now = ({**r.get("args", {}), **r.get("hparams", {})} for r in (record, header))
-    for key in sorted((before.keys() | now.keys()) - {"output_dir", "data_dir"}):
+    for key in sorted((before.keys() | now.keys()) - {"output_dir", "data_dir", "backbone"}):
         if before.get(key) != now.get(key):
             if key == "data_digest" and key in before:
                 raise _images_changed(run)

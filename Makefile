@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# The oldest open_clip that pyproject.toml admits. The newest is in .venv itself.
+OLDEST_OPEN_CLIP := 3.3.0
+
+.PHONY: demo test
+
+# The shell reads DATA from the environment, so any folder name is safe.
+override DATA := $(value DATA)
+export DATA
+demo: .venv/installed
+	$(BIN)/csvpt demo $${DATA:+--data "$$DATA"}
+
+test: .venv/installed-for-tests
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	PYTHONPATH=.venv/oldest $(BIN)/pytest -q tests/test_equations.py tests/test_backbones.py
+	$(BIN)/pytest -q
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml setup.py | $(BIN)/python
+	$(BIN)/pip install --editable .
+	touch $@
+
+.venv/installed-for-tests: pyproject.toml setup.py | $(BIN)/python
+	$(BIN)/pip install --editable ".[test]"
+	# With `outdated`, wilds asks PyPI for a newer version at every import.
+	$(BIN)/pip uninstall --yes outdated
+	$(BIN)/pip install --upgrade --no-deps --target .venv/oldest open_clip_torch==$(OLDEST_OPEN_CLIP)
+	touch $@ .venv/installed

@@ -1,0 +1,53 @@
+"""One whole PACS job under the `csvpt` launcher: CLIP ViT-B/16 at the paper's defaults.
+
+python benchmarks/full_job.py SCRATCH [STEPS]
+
+It is meant for a GPU. The weights are random, and the images are generated in PACS's number
+and size. The job runs twice: the second finds the images decoded and the kernels compiled, as
+every later job of a sweep does. Its step is set against one on a batch that is on the device
+already, which shows what data loading and augmentation add.
+"""
+
+import json
+import shutil
+import statistics
+import sys
+from functools import partial
+from pathlib import Path
+
+import torch
+from step import DEVICE, build, seconds, train
+from support import PACS_SIDE, PACS_SIZES, generate_images, hardware, measure, random_clip
+
+from domainbed_csvpt.backbones import load_backbone
+from domainbed_csvpt.config import STEPS, Settings
+from domainbed_csvpt.sweep.jobs import Job
+from domainbed_csvpt.training.run_folder import RunFolder
+
+
+def main(scratch: Path, steps: int) -> None:
+    data = generate_images(scratch / "full/PACS", PACS_SIZES, PACS_SIDE).parent
+    name, out = random_clip("ViT-B-16", scratch), scratch / "job"
+    job = Job.from_command("python -m domainbed.scripts.train --algorithm CSVPT --dataset PACS")
+    job.args |= {"data_dir": str(data), "output_dir": str(out), "steps": steps}
+    job.args |= {"hparams": json.dumps({"backbone": name})}
+    print(hardware())
+    shutil.rmtree(scratch / "cache", ignore_errors=True)
+    for which in ("first", "second"):
+        shutil.rmtree(out, ignore_errors=True)
+        arguments = ["-m", "domainbed_csvpt.cli", "resume", job.write()]
+        elapsed, peak = measure(arguments, scratch / "job.log", CSVPT_CACHE=scratch / "cache")
+        records = RunFolder(out).read_records()
+        memory = f"{peak:.1f} GB resident, {records[-1]['mem_gb']:.1f} GB on the GPU"
+        print(f"{which} job of {steps} steps: {elapsed:.0f} s, {memory}", flush=True)
+
+    backbone = load_backbone(name)
+    method = build(backbone, backbone.resolve(Settings(total_steps=steps)))
+    x, y = torch.randn(48, 3, 224, 224, device=DEVICE), torch.arange(48, device=DEVICE) % 7
+    alone = min(seconds(partial(train, method, x, y)) for _ in range(3))
+    in_loop = statistics.median(record["step_time"] for record in records[1:])
+    print(f"a step: {1e3 * in_loop:.1f} ms in the loop, {1e3 * alone:.1f} ms without data")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), int(sys.argv[2]) if sys.argv[2:] else STEPS)

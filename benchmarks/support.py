@@ -1,0 +1,79 @@
+"""Random weights, generated images and measuring, so that the benchmarks run offline."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import open_clip
+import psutil
+import torch
+from PIL import Image
+from safetensors.torch import save_file
+
+from domainbed_csvpt.bridge.checkout import find_checkout
+from domainbed_csvpt.hardware import default_device, resolve_precision, usable_cores
+
+PACS_SIZES = {"art_painting": 2048, "cartoon": 2344, "photo": 1670, "sketch": 3929}
+PACS_SIDE = 227
+
+
+def random_clip(architecture: str, folder: Path) -> str:
+    """Write an open_clip folder of random weights, and give its backbone name."""
+    name, folder = f"{architecture}-quickgelu", folder / architecture
+    if not (folder / "open_clip_config.json").exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        config = open_clip.get_model_config(name)
+        torch.manual_seed(0)
+        save_file(open_clip.CLIP(**config).state_dict(), folder / "open_clip_model.safetensors")
+        (folder / "open_clip_config.json").write_text(json.dumps({"model_cfg": config}))
+    return f"open_clip:{folder}"
+
+
+def generate_images(folder: Path, sizes: dict[str, int], side: int, classes: int = 7) -> Path:
+    """Smooth random JPEG files. Those that are there already are kept."""
+    random = np.random.default_rng(0)
+    for domain, count in sizes.items():
+        for number in range(count):
+            path = folder / domain / f"class{number % classes}" / f"{number}.jpg"
+            coarse = Image.fromarray(random.integers(0, 256, (12, 12, 3), dtype=np.uint8))
+            if not path.exists():
+                path.parent.mkdir(parents=True, exist_ok=True)
+                coarse.resize((side, side)).save(path)
+    return folder
+
+
+def measure(arguments: Sequence[object], log: Path, **variables: object) -> tuple[float, float]:
+    """Run Python with DomainBed on its path: the seconds, and the peak of resident GB.
+
+    The memory is summed over all its processes, so pages that they share count for each.
+    """
+    environment = os.environ | {name: str(value) for name, value in variables.items()}
+    environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    paths = [os.environ.get("PYTHONPATH"), find_checkout()]
+    environment["PYTHONPATH"] = os.pathsep.join(str(path) for path in paths if path)
+    began, peak = time.perf_counter(), 0
+    with log.open("w") as output:
+        command = [sys.executable, *map(str, arguments)]
+        process = psutil.Popen(command, env=environment, stdout=output, stderr=subprocess.STDOUT)
+        while process.poll() is None:
+            with suppress(psutil.NoSuchProcess):
+                family = [process, *process.children(recursive=True)]
+                peak = max(peak, sum(member.memory_info().rss for member in family))
+            time.sleep(0.25)
+    if process.returncode:
+        sys.exit(f"the command failed: see {log}")
+    return time.perf_counter() - began, peak / 1e9
+
+
+def hardware() -> str:
+    device = default_device()
+    name = torch.cuda.get_device_name() if device.type == "cuda" else device.type
+    cpu = f"{usable_cores()} cores with {torch.backends.cpu.get_cpu_capability()}"
+    precision = resolve_precision("auto", device)
+    return f"device {name}, {cpu}, auto precision {precision}, torch {torch.__version__}"

@@ -1,0 +1,66 @@
+"""A sweep's progress bar. Jobs report through a file, which works alike for every engine."""
+
+import math
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from tqdm import tqdm
+
+from .engine import POLL_SECONDS
+
+PROGRESS_FILE = ".progress"
+_BAR = "{desc} {percentage:3.0f}%|{bar}| {elapsed} so far, {remaining} left"
+_READS_A_SECOND = 200  # spares a cluster's shared file system
+_LOG_SECONDS = 30  # between bars where they go to a file
+
+
+class ProgressWriter:
+    """A job's side: call it with the number of steps done."""
+
+    def __init__(self, folder: Path, steps: int) -> None:
+        self._path, self._steps, self._written = folder / PROGRESS_FILE, steps, -math.inf
+
+    def __call__(self, steps_done: int) -> None:
+        if time.monotonic() - self._written > POLL_SECONDS:
+            self._written = time.monotonic()
+            self._path.write_text(f"{steps_done / self._steps:.6f}")
+
+
+class Progress:
+    """The runner's side. The time left takes all jobs to be equally long."""
+
+    def __init__(self, folders: Sequence[str]) -> None:
+        self._total, self._shown = len(folders), time.monotonic()
+        self._bar = tqdm(
+            desc=self._status(self._total, 0),
+            total=self._total,
+            initial=_begun(folders),
+            bar_format=_BAR,
+            smoothing=0,
+        )
+
+    def show(self, left: Sequence[str], failed: int) -> None:
+        self._bar.set_description_str(self._status(len(left), failed), refresh=False)
+        pause = max(len(left) / _READS_A_SECOND, 0 if sys.stderr.isatty() else _LOG_SECONDS)
+        if not left or time.monotonic() - self._shown > pause:
+            self._shown = time.monotonic()
+            self._bar.n = self._total - len(left) + _begun(left)
+            self._bar.refresh()
+
+    def close(self) -> None:
+        self._bar.close()
+
+    def _status(self, left: int, failed: int) -> str:
+        return f"{self._total - left - failed}/{self._total} jobs done, {failed} failed"
+
+
+def _begun(folders: Sequence[str]) -> float:
+    """How many jobs' worth of steps these have taken."""
+    total = 0.0
+    for folder in folders:
+        with suppress(OSError, ValueError):
+            total += float(Path(folder, PROGRESS_FILE).read_bytes())
+    return total
