@@ -1,6 +1,6 @@
 """Source-domain validation of SVPT for each initial scale of W. The last domain is never read.
 
-python benchmarks/svpt_init.py DATA/PACS OUT 0.01 0.1 1
+python benchmarks/svpt_init.py DATA/PACS OUT 0.0001 0.001 0.01 0.1
 
 Run again, it goes on where it stopped.
 """
@@ -11,6 +11,7 @@ from unittest.mock import patch
 
 from domainbed_csvpt.config import Settings
 from domainbed_csvpt.data.folders import read_domains
+from domainbed_csvpt.prompts import LONE_GENERATOR_SCALE
 from domainbed_csvpt.training.fitting import fit_folder
 from domainbed_csvpt.training.loop import validation_accuracy
 
@@ -27,7 +28,7 @@ def main(data: Path, out: Path, scales: list[float]) -> None:
     print("| algorithm | scale | source validation | mean loss |\n|---|---|---|---|")
     for algorithm in ("SVPT", "SVPTShallow"):
         for scale in scales:
-            with patch("domainbed_csvpt.prompts.LONE_GENERATOR_SCALE", scale):
+            with patch.dict(LONE_GENERATOR_SCALE, deep=scale, shallow=scale):
                 run = fit_folder(
                     sources,
                     out / f"{algorithm}-{scale:g}",

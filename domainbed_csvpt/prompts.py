@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from .config import PromptInit
 
 # With no P to tell the prompts apart, W starts at this fraction of nn.Linear's range.
-# results/svpt-init/ has the source-domain validation that chose it.
-LONE_GENERATOR_SCALE = 0.01
+# results/svpt-init/ has the source-domain validation that chose them.
+LONE_GENERATOR_SCALE = {"deep": 1e-4, "shallow": 0.1}
 
 
 class Prompts(nn.Module):
@@ -41,6 +41,7 @@ class Prompts(nn.Module):
             bound = math.sqrt(6 / (3 * patch_size**2 + self.common.shape[-1]))
             self.common.uniform_(-bound, bound)
         if self.generator is not None and (init == "paper" or self.common is None):
-            scale = 1.0 if init == "paper" else LONE_GENERATOR_SCALE
+            depth = "deep" if self.layers > 1 else "shallow"
+            scale = 1.0 if init == "paper" else LONE_GENERATOR_SCALE[depth]
             bound = scale / math.sqrt(self.generator.shape[-1])
             self.generator.uniform_(-bound, bound)

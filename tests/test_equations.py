@@ -95,9 +95,8 @@ def test_initial_values():
     assert not stable.generator.any()
     assert not paper.common.any()
     assert spans(paper.generator, 17**-0.5)
-    lone = start("SVPT", "stable").generator
-    assert len(lone[0].unique(dim=0)) == 10
-    assert lone.abs().max() < paper.generator.abs().max() / 2
+    assert spans(start("SVPT", "stable").generator, 1e-4 * 17**-0.5)
+    assert spans(start("SVPTShallow", "stable").generator, 0.1 * 17**-0.5)
 
 
 @pytest.mark.parametrize("library", LIBRARIES)
