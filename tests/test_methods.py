@@ -79,7 +79,9 @@ def test_16_bits_stay_near_fp32_and_trained_tensors_stay_in_fp32(precision, refe
     method = randomise(build("CSVPT", clip, precision=precision, reference=reference))
     error = (method.predict(batch()[0]) - exact.predict(batch()[0])).abs().max()
     assert 1e-5 < error < 0.1
-    ours, wanted = ([m.update([batch()])["loss"] for _ in range(25)] for m in (method, exact))
+    ours, wanted = (
+        [float(m.update([batch()])["loss"]) for _ in range(25)] for m in (method, exact)
+    )
     assert ours[0] - ours[-1] == pytest.approx(wanted[0] - wanted[-1], rel=0.15)
     assert {tensor.dtype for tensor in method.state_dict().values()} == {torch.float32}
     assert method.scaler.is_enabled() == (precision == "fp16")
@@ -150,12 +152,12 @@ def test_auto_compiles_only_a_run_known_to_be_long():
 
 def test_csvpt_learns_on_a_pretrained_backbone(tmp_path):
     draw_shapes(tmp_path / "shapes", per_class=6)
-    settings = {"backbone": f"hf:{DINO}", "image_size": 56, "batch_size": 4, "lr": 3e-3}
-    model = fit(tmp_path / "shapes", tmp_path / "run", steps=25, **settings)
+    settings = {"backbone": f"hf:{DINO}", "image_size": 84, "batch_size": 3, "n_prompts": 4}
+    model = fit(tmp_path / "shapes", tmp_path / "run", steps=30, **settings)
     draw_shapes(tmp_path / "new", per_class=3, seed=1)
-    x, y = tensors(tmp_path / "new", 56)
+    x, y = tensors(tmp_path / "new", 84)
     with torch.no_grad():
-        assert (model(x).argmax(1) == y).float().mean() > 0.5  # chance is 0.2
+        assert (model(x).argmax(1) == y).float().mean() > 0.8  # chance is 0.2
 
 
 @pytest.mark.skipif("CSVPT_TEST_DATA" not in os.environ, reason="CSVPT_TEST_DATA is not set")
