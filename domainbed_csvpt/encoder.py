@@ -105,6 +105,8 @@ def _should_compile(backbone: Backbone, settings: Settings, device: torch.device
         return False
     if device.type == "cuda" and torch.cuda.get_device_capability(device)[0] < 7:
         return False  # too old for Triton
+    if device.type == "cpu" and resolve_precision(settings.precision, device) == "fp32":
+        return False  # matrix products take nearly all the time, and it gains nothing
     vit = backbone.vit
     images = (settings.total_steps or 0) * (settings.batch_size or 0) * 3  # usually 3 sources
     per_image = 48 * len(vit.blocks) * vit.width**2 * vit.tokens  # forward and backward

@@ -8,8 +8,8 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def default_device() -> torch.device:
-    accelerator = torch.accelerator.current_accelerator()
-    return accelerator if accelerator and torch.accelerator.is_available() else torch.device("cpu")
+    accelerator = torch.accelerator.is_available() and torch.accelerator.current_accelerator()
+    return accelerator or torch.device("cpu")
 
 
 def usable_cores() -> int:

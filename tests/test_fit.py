@@ -7,7 +7,16 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support import ALGORITHMS, CLASSES, DOMAINS, IMAGENET, outcomes, read_records, save_clip
+from support import (
+    ALGORITHMS,
+    CLASSES,
+    DOMAINS,
+    IMAGENET,
+    VARIANTS,
+    outcomes,
+    read_records,
+    save_clip,
+)
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
@@ -51,6 +60,13 @@ def test_the_stored_model_is_the_selected_one_and_scores_what_was_recorded(
         split = split_domain(len(folder), i, 0, 0.2, domain == "photo")
         assert hits[split.inner].mean() == pytest.approx(best[f"env{i}_in_acc"])
         assert hits[split.outer].mean() == pytest.approx(best[f"env{i}_out_acc"])
+
+
+@pytest.mark.parametrize("algorithm", VARIANTS)
+def test_the_papers_start_trains_too(algorithm, data, short, tmp_path):
+    fit(data, tmp_path, algorithm=algorithm, prompt_init="paper", **short | {"steps": 40})
+    losses = [record["loss"] for record in read_records(tmp_path)]
+    assert min(losses[-3:]) < 0.9 * losses[0]
 
 
 def test_an_early_best_checkpoint_is_kept_whatever_follows(data, short, tmp_path, monkeypatch):

@@ -17,6 +17,7 @@ from domainbed_csvpt.data.shapes import draw_shapes
 from domainbed_csvpt.encoder import _should_compile
 from domainbed_csvpt.hardware import resolve_precision
 from domainbed_csvpt.methods import METHODS
+from domainbed_csvpt.training.state import capture, restore
 
 
 def build(algorithm, backbone, **settings):
@@ -112,6 +113,13 @@ def test_auto_takes_bf16_only_where_it_is_native(
     assert resolve_precision("auto", torch.device(device)) == expected
 
 
+def test_a_run_goes_on_where_auto_precision_comes_out_otherwise(clip):
+    begun, resumed = build("CSVPT", clip), build("CSVPT", clip, precision="fp16")
+    begun.update([batch()])
+    restore(resumed, capture(begun), torch.device("cpu"), lambda: resumed.update([batch()]))
+    assert_close(resumed.state_dict(), begun.state_dict(), atol=0, rtol=0)
+
+
 def test_a_model_first_used_in_inference_mode_can_still_be_trained(clip):
     method = build("CSVPT", clip)
     with torch.inference_mode():
@@ -144,10 +152,14 @@ def test_compiled_outputs_and_gradients_equal_the_reference(clip):
 def test_auto_compiles_only_a_run_known_to_be_long():
     backbone = load_backbone(f"hf:{DINO}")
     decisions = [
-        _should_compile(backbone, Settings(batch_size=16, total_steps=steps), torch.device("cpu"))
-        for steps in (None, 100, 5001)
+        _should_compile(
+            backbone,
+            Settings(batch_size=16, total_steps=steps, precision=precision),
+            torch.device("cpu"),
+        )
+        for steps, precision in ((None, "bf16"), (100, "bf16"), (5001, "fp32"), (5001, "bf16"))
     ]
-    assert decisions == [False, False, True]
+    assert decisions == [False, False, False, True]
 
 
 def test_csvpt_learns_on_a_pretrained_backbone(tmp_path):

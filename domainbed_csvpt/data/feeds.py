@@ -18,7 +18,7 @@ from ..config import EVAL_BATCH_SIZE
 from ..hardware import usable_cores
 from . import augment
 from .cache import ImageCache
-from .folders import Domain
+from .folders import Domain, digest
 from .images import decode, normalise, to_floats
 from .splits import Indices
 
@@ -52,7 +52,7 @@ class ImageFeed:
     def __init__(self, domains: Sequence[Domain], size: int, device: torch.device) -> None:
         self.domains, self.size, self.device = domains, size, device
         self.sizes = {domain.name: len(domain.paths) for domain in domains}
-        self.digest = "-".join(domain.signature.content[:16] for domain in domains)
+        self.digest = digest(domains)
         self._cached = ImageCache.from_environment().open(domains, size)
 
     def labels(self, domain: int) -> Indices:

@@ -44,6 +44,11 @@ class Domain:
         return Signature(content.hexdigest(), times.hexdigest())
 
 
+def digest(domains: Sequence[Domain]) -> str:
+    """Tells these images from others, wherever their folder lies."""
+    return "-".join(domain.signature.content[:16] for domain in domains)
+
+
 def read_domains(data: Path) -> tuple[list[Domain], list[str]]:
     """The domains and the class names, both sorted. Labels go by name over all domains."""
     if not data.is_dir():

@@ -21,7 +21,7 @@ from ..config import (
     unknown,
 )
 from ..data.feeds import ImageFeed
-from ..data.folders import read_domains
+from ..data.folders import digest, read_domains
 from ..data.splits import check_splits, check_test_domains
 from ..errors import InputError
 from ..hardware import default_device
@@ -87,7 +87,6 @@ def fit_folder(
     settings = backbone.resolve(settings).lasting(steps)
     assert settings.batch_size is not None
     check_splits(sizes, HOLDOUT_FRACTION, test_envs, settings.batch_size)
-    feed = ImageFeed(domains, backbone.image_size, default_device())
     shared: dict[str, Any] = {
         "steps": steps,
         "checkpoint_freq": checkpoint_freq,
@@ -108,7 +107,7 @@ def fit_folder(
         "algorithm": algorithm,
         "dataset": data.resolve().name,
         "data_dir": str(data.resolve().parent),
-        "data_digest": feed.digest,
+        "data_digest": digest(domains),
         "hparams_seed": 0,
         "output_dir": str(out),
         "task": "domain_generalization",
@@ -123,6 +122,7 @@ def fit_folder(
             check_same_run(run.read_records()[0], header, run)
             return run
         _refuse_foreign_run(out)
+        feed = ImageFeed(domains, backbone.image_size, default_device())
         torch.default_generator.manual_seed(seed)
         loop = Loop(build(backbone, classes, settings), feed, plan, run, header)
         with tqdm(desc=algorithm, total=steps, initial=loop.next_step, unit="step") as bar:

@@ -2,7 +2,6 @@
 
 import io
 import json
-import pickle
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -103,7 +102,7 @@ class RunFolder:
 def read_torch_file(path: Path) -> dict[str, Any]:
     try:
         content = torch.load(path, map_location="cpu", weights_only=True)
-    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError) as error:
+    except Exception as error:  # which type depends on where the damage lies
         raise InputError(f"{path} is damaged, or holds more than tensors and values") from error
     if not isinstance(content, dict):
         raise InputError(f"{path} was not written by DomainBed or domainbed-csvpt")

@@ -89,7 +89,9 @@ class _Restorer:
             case "state_dict" | "object" if target is None:
                 self.incomplete = True
             case "state_dict":
-                target.load_state_dict(self.put(None, saved))
+                # It is empty for a loss scaler that was off, on another node's GPU perhaps.
+                if state := self.put(None, saved):
+                    target.load_state_dict(state)
             case "object":
                 self.put(vars(target), saved)
         return target
