@@ -102,6 +102,7 @@ def environment(**changes):
     return os.environ | {
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
         "PYTHONPATH": os.pathsep.join(paths),
+        "OMP_NUM_THREADS": "1",  # sums round by the number of threads, which Ray would set itself
         **{name: str(value) for name, value in changes.items()},
     }
 
