@@ -8,6 +8,7 @@ import os
 import socket
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -19,17 +20,14 @@ def resume(sweep, launcher, **env):
     return subprocess.Popen(command, env=os.environ | env)
 
 
-def in_mid_run(job):
-    begun = (job / "results.jsonl").exists() and len(read_records(job)) > 1
-    return begun and not (job / "done").exists()
-
-
 def ray_local(sweep, scratch):
+    (sweep / "job/hold-1").touch()
     runner = resume(sweep, "ray")
-    wait_until(lambda: list(sweep.glob("*/results.jsonl")))
+    wait_until((sweep / "job/held-1").exists)
     commands = [" ".join(p.info["cmdline"] or []) for p in psutil.process_iter(["cmdline"])]
     assert any("raylet" in command for command in commands)
     assert not any("dashboard.py" in command for command in commands)
+    (sweep / "job/hold-1").unlink()
     assert runner.wait() == 0
 
 
@@ -43,17 +41,23 @@ def ray_node_dies(sweep, scratch):
     with without_dashboard():
         cluster = Cluster(True, head_node_args=resources | {"include_dashboard": False})
     raylet = psutil.Process(cluster.add_node(**resources).all_processes["raylet"][0].process.pid)
+    holds = [job / "hold-2" for job in sweep.iterdir()]
+    for hold in holds:
+        hold.touch()
     runner = resume(sweep, "ray", RAY_ADDRESS=cluster.address)
 
     def job_on_second_node():
-        files = [Path(f.path) for child in raylet.children(True) for f in child.open_files()]
-        return next((f.parent for f in files if f.name == "out.txt" and in_mid_run(f.parent)), None)
+        with suppress(psutil.Error):  # Ray's helper processes come and go
+            files = [Path(f.path) for child in raylet.children(True) for f in child.open_files()]
+            return next((f.parent for f in files if f.with_name("held-2").exists()), None)
 
     job = wait_until(job_on_second_node)
     for process in [*raylet.children(True), raylet]:
-        process.kill()
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
     before = read_records(job)
-    assert not (job / "done").exists()
+    for hold in holds:
+        hold.unlink()
     assert runner.wait() == 0
     assert read_records(job)[: len(before)] == before
 
@@ -100,18 +104,23 @@ def slurm(*command):
 
 def slurm_preempts(sweep, scratch):
     start_slurm(scratch)
+    job = sweep / "CSVPT"
+    (job / "hold-2").touch()
+    (job / "hold-4").touch()
     runner = resume(sweep, "slurm", CSVPT_SLURM='{"partition": "low", "time": 30}')
-    job = wait_until(lambda: next(filter(in_mid_run, sweep.glob("[!.]*")), None))
+    wait_until((job / "held-2").exists)
     assert "_" in slurm("squeue", "--noheader", "--format=%i")  # a job array
     subprocess.run(["srun", "--partition=high", "--cpus-per-task=2", "true"], check=True)
     before = read_records(job)
-    assert not (job / "done").exists()
+    (job / "hold-2").unlink()
     # Then the signal that announces a job's time limit.
-    wait_until(lambda: len(read_records(job)) > len(before))
-    slurm("scancel", "--signal=USR2", "--state=RUNNING", "--name=csvpt")
+    wait_until((job / "held-4").exists)
+    slurm("scancel", "--signal=USR2", "1_0")
+    wait_until(lambda: any("Requeued job" in f.read_text() for f in sweep.glob(".slurm/*.out")))
+    (job / "hold-4").unlink()
     assert runner.wait() == 0
     assert read_records(job)[: len(before)] == before
-    assert any("Requeued job" in log.read_text() for log in sweep.glob(".slurm/*.out"))
+    assert (job / "out.txt").read_text().count('{"args"') == 3  # it was started three times
 
 
 def slurm_cancels(sweep, scratch):

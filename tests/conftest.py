@@ -77,11 +77,11 @@ def csvpt(monkeypatch, capsys):
 
 @pytest.fixture(scope="session")
 def unbroken_jobs(data, clip, tmp_path_factory):
-    """Jobs long enough to interrupt: a way to lay them out, and their results when left alone."""
+    """Jobs to interrupt: a way to lay them out, and their results when left alone."""
 
     def lay_out(sweep):
         hparams = {"backbone": clip, "batch_size": 4}
-        length = {"steps": 300, "checkpoint_freq": 20}
+        length = {"steps": 30, "checkpoint_freq": 5}
         names = ("CSVPT", "SVPT", "VPT")
         return [make_job(sweep / name, data, name, hparams, **length)[0] for name in names]
 

@@ -98,10 +98,10 @@ def draw_dataset(folder, per_class=10, suffix="png"):
 
 
 def environment(**changes):
-    paths = [str(DOMAINBED), *filter(None, [os.environ.get("PYTHONPATH")])]
+    paths = [str(DOMAINBED), str(ROOT / "tests/holding"), os.environ.get("PYTHONPATH")]
     return os.environ | {
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
-        "PYTHONPATH": os.pathsep.join(paths),
+        "PYTHONPATH": os.pathsep.join(filter(None, paths)),
         "OMP_NUM_THREADS": "1",  # sums round by the number of threads, which Ray would set itself
         **{name: str(value) for name, value in changes.items()},
     }

@@ -33,7 +33,7 @@ def play(scenario, sweep):
 
 @needs_namespaces
 def test_ray_starts_a_local_instance_with_no_dashboard(data, small, tmp_path):
-    make_job(tmp_path / "job", data, "VPT", small, steps=100)
+    make_job(tmp_path / "job", data, "VPT", small)
     assert "1/1 jobs done" in play("ray_local", tmp_path)
     assert (tmp_path / "job/done").exists()
 

@@ -58,15 +58,16 @@ def test_stock_sweep_runs_on_our_loop_and_stock_collect_results_reads_it(data, s
 def test_after_kill_9_resume_gives_the_records_of_an_unbroken_run(unbroken_jobs, tmp_path):
     sweep = tmp_path / "sweep"
     jobs = unbroken_jobs.lay_out(sweep)
+    (jobs[1] / "hold-2").touch()
     runner = start(*RESUME, sweep)
-    wait_until(lambda: (jobs[1] / "results.jsonl").exists() and len(read_records(jobs[1])) > 1)
+    wait_until((jobs[1] / "held-2").exists)
     worker = worker_of(runner)
     runner.kill()
     runner.wait()
     # The worker follows its runner, or it would keep the job from the next one.
     wait_until(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE)
     before = read_records(jobs[1])
-    assert not (jobs[1] / "done").exists()
+    (jobs[1] / "hold-2").unlink()
     moved = sweep.rename(tmp_path / "moved")
     python(*RESUME, moved, env={"PYTHONPATH": "", "DOMAINBED": DOMAINBED})
     assert finished_jobs(moved) == unbroken_jobs.results
@@ -75,7 +76,11 @@ def test_after_kill_9_resume_gives_the_records_of_an_unbroken_run(unbroken_jobs,
 
 def test_two_runners_never_run_the_same_job(unbroken_jobs, tmp_path):
     jobs = unbroken_jobs.lay_out(tmp_path)
-    for runner in [start(*RESUME, tmp_path) for _ in range(2)]:
+    (jobs[0] / "hold-2").touch()
+    runners = [start(*RESUME, tmp_path) for _ in range(2)]
+    wait_until((jobs[2] / "done").exists)  # by the runner that is not held up
+    (jobs[0] / "hold-2").unlink()
+    for runner in runners:
         runner.communicate(timeout=600)
         assert runner.returncode == 0
     assert finished_jobs(tmp_path) == unbroken_jobs.results
