@@ -18,6 +18,7 @@ BRIDGES = {
     "domainbed.command_launchers": "domainbed_csvpt.bridge.launchers",
     "domainbed.datasets": "domainbed_csvpt.bridge.datasets",
     "domainbed.hparams_registry": "domainbed_csvpt.bridge.hparams",
+    "domainbed.networks": "domainbed_csvpt.bridge.networks",
 }
 
 

@@ -1,6 +1,6 @@
 """Validated, frozen settings: the one place for defaults and search ranges."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from typing import Any, Literal
 
@@ -25,12 +25,13 @@ LARGE_WIDTH = 1024  # which is this wide
 # because its datasets are not told the algorithm.
 ALGORITHM_KEY = "csvpt_algorithm"
 CLASSES_KEY = "class_names"
+DOMAINS_KEY = "domain_names"
 FINGERPRINT_KEY = "backbone_fingerprint"
 
-# The paper searches the learning rate and nothing else.
-SEARCH: dict[str, Callable[[RandomState], float]] = {
-    "lr": lambda random: float(10 ** random.uniform(-4, -2)),
-}
+# The paper searches the learning rate and nothing else. These are powers of ten.
+_LR_RANGE = (-4.0, -2.0)
+_LR_RANGE_BY_ALGORITHM = {"MIRO": (-5.0, -3.5)}  # DomainBed's for the other fine-tuned baselines
+_DEFAULTS_BY_ALGORITHM = {"MIRO": {"lr": 5e-5}}
 
 
 class Settings(BaseModel):
@@ -52,6 +53,13 @@ class Settings(BaseModel):
     compile: bool | Literal["auto"] = "auto"
     reference: bool = False
     total_steps: int | None = Field(default=None, gt=0)
+    skip_unreadable: bool = False
+    miro_lambda: float = Field(default=1.0, ge=0)
+
+    def for_algorithm(self, name: str) -> "Settings":
+        """These settings, with the algorithm's own defaults for those that were not given."""
+        own = _DEFAULTS_BY_ALGORITHM.get(name, {})
+        return self.model_copy(update={k: own[k] for k in own.keys() - self.model_fields_set})
 
     def lasting(self, steps: int) -> "Settings":
         """These settings for a run of `steps` steps."""
@@ -61,6 +69,10 @@ class Settings(BaseModel):
                 "leave it out, and give the number as steps"
             )
         return self.model_copy(update={"total_steps": steps})
+
+
+def draw_lr(algorithm: str, random: RandomState) -> float:
+    return float(10 ** random.uniform(*_LR_RANGE_BY_ALGORITHM.get(algorithm, _LR_RANGE)))
 
 
 def parse_settings(values: Mapping[str, Any], *, from_text: bool = False) -> Settings:

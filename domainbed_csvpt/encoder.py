@@ -45,6 +45,28 @@ class FastBlocks(nn.Module):
         return x[:, :tokens]
 
 
+class InputAdapter(nn.Module):
+    """ImageNet-normalised images of any size -> the backbone's own normalisation and size."""
+
+    gain: Tensor
+    offset: Tensor
+
+    def __init__(self, backbone: Backbone, dtype: torch.dtype = torch.float32) -> None:
+        super().__init__()
+        self.size = (backbone.image_size, backbone.image_size)
+        mean, std, own_mean, own_std = (
+            torch.tensor(values, dtype=torch.float64).view(3, 1, 1)
+            for values in (IMAGENET_MEAN, IMAGENET_STD, backbone.mean, backbone.std)
+        )
+        self.register_buffer("gain", (std / own_std).to(dtype), persistent=False)
+        self.register_buffer("offset", ((mean - own_mean) / own_std).to(dtype), persistent=False)
+
+    def forward(self, images: Tensor) -> Tensor:
+        if images.shape[-2:] != self.size:
+            images = F.interpolate(images, self.size, mode="bilinear", antialias=True)
+        return torch.addcmul(self.offset, images, self.gain)
+
+
 class Encoder:
     """A replica of the backbone, set up for the device and type of the tensor `like`.
 
@@ -56,7 +78,7 @@ class Encoder:
     ) -> None:
         self.device, self.dtype = like.device, like.dtype
         self.precision = resolve_precision(settings.precision, self.device)
-        self._size = (backbone.image_size, backbone.image_size)
+        self._adapt = InputAdapter(backbone, self.dtype).to(self.device)
         self._model = backbone.replica().to(self.dtype)
         vit = inspect_vit(self._model)
         if not settings.reference:
@@ -65,20 +87,12 @@ class Encoder:
         elif prompts is not None:
             PromptHooks(vit, prompts)
         self._model.to(self.device)
-
-        mean, std, own_mean, own_std = (
-            torch.tensor(values, dtype=torch.float64).view(3, 1, 1)
-            for values in (IMAGENET_MEAN, IMAGENET_STD, backbone.mean, backbone.std)
-        )
-        self._gain = (std / own_std).to(like)
-        self._offset = ((mean - own_mean) / own_std).to(like)
         self._compiles = _should_compile(backbone, settings, self.device)
         self._compiled: Callable[[Encoder, Tensor], Tensor] | None = None
 
     def __call__(self, images: Tensor, training: bool) -> Tensor:
         """ImageNet-normalised images, [B, 3, H, W] -> features, [B, F]."""
-        if images.shape[-2:] != self._size:
-            images = F.interpolate(images, self._size, mode="bilinear", antialias=True)
+        images = self._adapt(images)
         # Each batch size is compiled anew, so an evaluation's short last batch is not.
         if not (self._compiles and (training or len(images) == EVAL_BATCH_SIZE)):
             return self._encode(images)
@@ -89,7 +103,6 @@ class Encoder:
         return self._compiled(self, images).clone()  # a graph's next replay reuses its output
 
     def _encode(self, images: Tensor) -> Tensor:
-        images = torch.addcmul(self._offset, images, self._gain)
         if self.precision == "fp32":
             return self._model(images)
         with torch.autocast(self.device.type, DTYPES[self.precision]):

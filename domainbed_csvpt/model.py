@@ -11,6 +11,7 @@ from .config import Settings
 from .encoder import Encoder
 from .errors import InputError
 from .prompts import Prompts
+from .tower import Tower
 
 
 class Classifier(nn.Module):
@@ -47,6 +48,9 @@ class Classifier(nn.Module):
                 "images must be floats of shape [batch, 3, height, width], "
                 f"not {images.dtype} of shape {list(images.shape)}"
             )
+        return self._encode(images)
+
+    def _encode(self, images: Tensor) -> Tensor:
         like, encoder = self.head.weight, self._encoder
         if encoder is None or (encoder.device, encoder.dtype) != (like.device, like.dtype):
             with torch.inference_mode(False):  # it may be used for training later
@@ -57,3 +61,15 @@ class Classifier(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         # A copy builds its own encoder: compiled code can't be pickled.
         return {**super().__getstate__(), "_encoder": None}
+
+
+class TunedClassifier(Classifier):
+    """A classifier whose whole backbone is trained, and so is part of its `state_dict()`."""
+
+    def __init__(self, backbone: Backbone, classes: Sequence[str], settings: Settings) -> None:
+        super().__init__(backbone, None, classes, settings)
+        self.head.reset_parameters()  # as DomainBed's fine-tuned baselines start
+        self.tower = Tower(backbone, settings.precision)
+
+    def _encode(self, images: Tensor) -> Tensor:
+        return self.tower(images)

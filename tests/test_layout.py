@@ -9,10 +9,11 @@ ORDER = [
     {"__init__", "_startup", "errors", "files", "hardware"},
     {"config"},
     {"backbones"},
-    {"prompts", "patching", "encoder", "model"},
+    {"prompts", "patching", "encoder", "tower", "model"},
     {"methods", "data"},
     {"training"},
-    {"sweep"},
+    {"explain", "sweep"},
+    {"report"},
     {"bridge"},
     {"cli"},
 ]

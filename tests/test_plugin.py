@@ -110,11 +110,6 @@ def test_a_missing_class_folder_is_refused_as_it_would_shift_labels(train, small
         train("CSVPT", small, data_dir=own_data.parent)
 
 
-def test_a_stock_algorithm_never_passes_for_one_on_our_backbone(train, clip):
-    with pytest.raises(InputError, match="would ignore backbone"):
-        train("ERM", {"backbone": clip})
-
-
 def test_the_papers_defaults_and_search_range():
     from domainbed import hparams_registry
     from domainbed.lib.misc import seed_hash

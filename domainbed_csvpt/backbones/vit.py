@@ -14,6 +14,7 @@ from ..errors import InputError
 class ViT:
     """A view of a library's model. `stack` is the path of the module that runs the blocks."""
 
+    patch_embedding: nn.Module  # gives [B, d, rows, columns]
     blocks: list[nn.Module]
     stack: str
     width: int
@@ -79,6 +80,7 @@ def _timm_vit(model: Any, stack: str) -> ViT:
         if not _is_plain(block.attn):
             _refuse(model, "its attention has extra norms or gates")
     return ViT(
+        patch_embedding=model.patch_embed.proj,
         blocks=list(model.blocks),
         stack=stack,
         width=model.embed_dim,
@@ -97,6 +99,7 @@ def _open_clip_vit(model: Any) -> ViT:
         _refuse(model, "its transformer is not batch-first")
     tokens, width = model.positional_embedding.shape
     return ViT(
+        patch_embedding=model.conv1,
         blocks=blocks,
         stack="transformer",
         width=width,

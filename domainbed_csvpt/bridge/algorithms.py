@@ -11,11 +11,12 @@ from ..errors import InputError
 from ..methods import METHODS
 from ..methods.base import Minibatches
 from ..training.guards import check_finite
+from .baselines import adapt_stock_algorithms
 from .names import warn_taken
 from .settings import resolve
 
 
-class FrozenBackboneAlgorithm(algorithms.Algorithm):
+class MethodAlgorithm(algorithms.Algorithm):
     csvpt_name: str
 
     def __init__(
@@ -31,8 +32,8 @@ class FrozenBackboneAlgorithm(algorithms.Algorithm):
                 f"{self.csvpt_name} needs RGB images, and this dataset's inputs have the shape "
                 f"{tuple(input_shape)}"
             )
-        backbone, settings = resolve(hparams, self.csvpt_name)
         hparams[ALGORITHM_KEY] = self.csvpt_name
+        backbone, settings = resolve(hparams)
         classes = hparams.setdefault(CLASSES_KEY, [str(label) for label in range(num_classes)])
         if len(classes) != num_classes:
             raise InputError(f"{CLASSES_KEY} has {len(classes)} names for {num_classes} classes")
@@ -50,12 +51,13 @@ class FrozenBackboneAlgorithm(algorithms.Algorithm):
 
 
 def _register() -> None:
+    adapt_stock_algorithms(algorithms)
     for name in METHODS:
         if hasattr(algorithms, name):
             warn_taken(f"the algorithm {name}")
             continue
         members = {"csvpt_name": name, "__module__": algorithms.__name__}
-        setattr(algorithms, name, type(name, (FrozenBackboneAlgorithm,), members))
+        setattr(algorithms, name, type(name, (MethodAlgorithm,), members))
         algorithms.ALGORITHMS.append(name)
 
 

@@ -9,11 +9,11 @@ from typing import Any
 from domainbed import datasets
 from torchvision import transforms
 
-from ..config import ALGORITHM_KEY, CLASSES_KEY, STEPS_BY_DATASET
+from ..config import CLASSES_KEY, STEPS_BY_DATASET
 from ..data.splits import check_splits, check_test_domains
 from ..errors import InputError
 from ..hardware import usable_cores
-from .settings import resolve
+from .settings import resolve, uses_our_backbone
 
 
 def _wrap(dataset_class: Any) -> None:
@@ -29,24 +29,14 @@ def _wrap(dataset_class: Any) -> None:
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         given = signature.bind(self, *args, **kwargs).arguments
         hparams = given.get("hparams") or {}
-        if ALGORITHM_KEY not in hparams:
-            _refuse_unused_backbone(hparams)
+        if not uses_our_backbone(hparams):
             stock_init(self, *args, **kwargs)
             return
-        resolve(hparams, hparams[ALGORITHM_KEY])
+        resolve(hparams)
         stock_init(self, *args, **kwargs)
         _adapt(self, given["test_envs"], hparams)
 
     dataset_class.__init__ = __init__
-
-
-def _refuse_unused_backbone(hparams: dict[str, Any]) -> None:
-    name = str(hparams.get("backbone", ""))
-    if name.startswith(("clip-b16", "clip-l14", "open_clip:", "timm:", "hf:")):
-        raise InputError(
-            f"a stock algorithm would ignore backbone={name} and train DomainBed's own network: "
-            "run it in a sweep of its own, without that setting"
-        )
 
 
 def _adapt(dataset: Any, test_envs: Sequence[int], hparams: dict[str, Any]) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from domainbed import hparams_registry
 
-from ..config import ALGORITHM_KEY, BATCH_SIZE, SEARCH, Settings
+from ..config import ALGORITHM_KEY, BATCH_SIZE, Settings, draw_lr
 from ..data.splits import seed_hash
 from .names import is_ours
 from .settings import Unset
@@ -19,10 +19,11 @@ def _hparams(algorithm: str, dataset: str, random_seed: int) -> dict[str, tuple[
     hparams = _stock_hparams(algorithm, dataset, random_seed)
     if not is_ours(algorithm):
         return hparams
-    defaults = Settings().model_dump() | {"batch_size": Unset(BATCH_SIZE), ALGORITHM_KEY: algorithm}
+    defaults = Settings().for_algorithm(algorithm).model_dump()
+    defaults |= {"batch_size": Unset(BATCH_SIZE), ALGORITHM_KEY: algorithm}
     hparams.update({name: (value, value) for name, value in defaults.items()})
-    for name, draw in SEARCH.items():
-        hparams[name] = defaults[name], draw(np.random.RandomState(seed_hash(random_seed, name)))
+    random = np.random.RandomState(seed_hash(random_seed, "lr"))
+    hparams["lr"] = defaults["lr"], draw_lr(algorithm, random)
     return hparams
 
 

@@ -1,13 +1,26 @@
 """Between DomainBed's `hparams` dictionary and our validated settings."""
 
+from collections.abc import Mapping
+from functools import cache
 from importlib import import_module
 from typing import Any
 
 import numpy as np
 
 from ..backbones import Backbone, canonical_name, load_backbone
-from ..config import ALGORITHM_KEY, CLASSES_KEY, FINGERPRINT_KEY, Settings, parse_settings
+from ..config import (
+    ALGORITHM_KEY,
+    CLASSES_KEY,
+    DOMAINS_KEY,
+    FINGERPRINT_KEY,
+    Settings,
+    parse_settings,
+    unknown,
+)
 from ..errors import InputError
+
+# Those of our settings that a stock algorithm's run heeds and DomainBed's registry does not give.
+FINE_TUNING_KEYS = {"backbone", "image_size", "precision", "skip_unreadable"}
 
 _last_backbone: dict[tuple[str, int | None], Backbone] = {}
 
@@ -16,20 +29,34 @@ class Unset(int):
     """A default that the backbone may change. The same number from the user is a plain int."""
 
 
-def resolve(hparams: dict[str, Any], algorithm: str) -> tuple[Backbone, Settings]:
+def uses_our_backbone(hparams: Mapping[str, Any]) -> bool:
+    """True for our algorithms, and for stock ones that were given a `backbone`."""
+    if ALGORITHM_KEY in hparams:
+        return True
+    if "backbone" not in hparams:
+        return False
+    # A fork may have a `backbone` setting of its own, for its own networks.
+    ours = str(hparams["backbone"]).startswith(("clip-", "open_clip:", "timm:", "hf:"))
+    return ours or "backbone" not in registry_defaults("ERM")
+
+
+def resolve(hparams: dict[str, Any]) -> tuple[Backbone, Settings]:
     """Validate `hparams` and complete it in place, with plain Python values throughout."""
-    plain = plain_values(hparams)
-    inherited = _inherited(algorithm)
-    for key in inherited.keys() & plain.keys():
-        _check_inherited(key, plain[key], inherited[key])
-    reserved = {ALGORITHM_KEY, CLASSES_KEY, FINGERPRINT_KEY, *inherited}
-    settings = parse_settings(
-        {k: v for k, v in plain.items() if k not in reserved and not isinstance(v, Unset)}
-    )
+    plain, algorithm = plain_values(hparams), hparams.get(ALGORITHM_KEY)
+    inherited = registry_defaults(algorithm) if algorithm else _defaults_of_every_algorithm()
+    own = {}
+    for key, value in plain.items():
+        if key in Settings.model_fields:
+            own[key] = value
+        elif key not in (ALGORITHM_KEY, CLASSES_KEY, DOMAINS_KEY, FINGERPRINT_KEY):
+            _check_inherited(key, value, inherited)
+    settings = parse_settings({k: v for k, v in own.items() if not isinstance(v, Unset)})
+    _refuse_conflicts(plain, settings, algorithm)
     backbone = _shared_backbone(settings.backbone, settings.image_size)
     backbone.check_fingerprint(plain.get(FINGERPRINT_KEY, backbone.fingerprint))
     settings = backbone.resolve(settings)
-    hparams.update(plain | settings.model_dump() | {FINGERPRINT_KEY: backbone.fingerprint})
+    used = settings.model_dump(include=None if algorithm else FINE_TUNING_KEYS)
+    hparams.update(plain | used | {FINGERPRINT_KEY: backbone.fingerprint})
     return backbone, settings
 
 
@@ -38,18 +65,34 @@ def plain_values(hparams: dict[str, Any]) -> dict[str, Any]:
     return {k: v.item() if isinstance(v, np.generic) else v for k, v in hparams.items()}
 
 
-def _inherited(algorithm: str) -> dict[str, Any]:
-    """What DomainBed's registry gives every algorithm and ours have no use for."""
-    given = import_module("domainbed.hparams_registry").default_hparams(algorithm, "PACS")
-    return {key: value for key, value in given.items() if key not in Settings.model_fields}
+def registry_defaults(algorithm: str, dataset: str = "PACS") -> dict[str, Any]:
+    registry = import_module("domainbed.hparams_registry")
+    return plain_values(registry.default_hparams(algorithm, dataset))
 
 
-def _check_inherited(key: str, value: object, default: object) -> None:
-    allowed = (int, float) if type(default) is float else (type(default),)
-    if type(default) in (bool, int, float, str) and type(value) not in allowed:
-        raise InputError(f"setting {key} is {value!r}, but should be a {type(default).__name__}")
-    if key == "nonlinear_classifier" and value:
+@cache
+def _defaults_of_every_algorithm() -> dict[str, Any]:
+    """Neither a dataset nor a featurizer is told which stock algorithm it serves."""
+    names = import_module("domainbed.algorithms").ALGORITHMS
+    return {key: value for name in names for key, value in registry_defaults(name).items()}
+
+
+def _check_inherited(key: str, value: object, defaults: Mapping[str, Any]) -> None:
+    if key not in defaults:
+        raise InputError(unknown("setting", key, [*Settings.model_fields, *defaults]))
+    # DomainBed draws fractions for some settings whose default is a whole number.
+    kinds = {bool: "bool", int: "number", float: "number", str: "str"}
+    if (kind := kinds.get(type(defaults[key]))) and kinds.get(type(value)) != kind:
+        raise InputError(f"setting {key} is {value!r}, but should be a {kind}")
+
+
+def _refuse_conflicts(given: Mapping[str, Any], settings: Settings, algorithm: str | None) -> None:
+    if algorithm and given.get("nonlinear_classifier"):
         raise InputError("setting nonlinear_classifier must be false: this method's head is linear")
+    if not algorithm and settings.precision == "fp16":
+        raise InputError(
+            "precision fp16 needs loss scaling, which stock algorithms lack: use bf16 or fp32"
+        )
 
 
 def _shared_backbone(name: str, image_size: int | None) -> Backbone:

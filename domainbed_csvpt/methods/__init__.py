@@ -9,6 +9,7 @@ from ..errors import InputError
 from ..patching import VARIANTS
 from .base import Method
 from .linear_probe import LinearProbe
+from .miro import MIRO
 from .prompt_tuning import PromptTuning
 
 Builder = Callable[[Backbone, Sequence[str], Settings], Method]
@@ -16,6 +17,7 @@ Builder = Callable[[Backbone, Sequence[str], Settings], Method]
 METHODS: dict[str, Builder] = {
     **{name: partial(PromptTuning, variant) for name, variant in VARIANTS.items()},
     "LinearProbe": LinearProbe,
+    "MIRO": MIRO,
 }
 
 

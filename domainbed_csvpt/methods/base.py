@@ -1,4 +1,4 @@
-"""What every method on a frozen backbone shares: cross-entropy, Adam and loss scaling."""
+"""What every method shares: cross-entropy, Adam and loss scaling."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -35,14 +35,18 @@ class Method(nn.Module):
     def predict(self, x: Tensor) -> Tensor:
         return self.model(x)
 
+    def losses(self, x: Tensor, y: Tensor) -> dict[str, Tensor]:
+        """`loss`, which is minimised, and any parts of it that are worth recording."""
+        return {"loss": F.cross_entropy(self.predict(x), y)}
+
     def update(self, minibatches: Minibatches, unlabeled: object = None) -> dict[str, Tensor]:
         x, y = (torch.cat(parts) for parts in zip(*minibatches, strict=True))
         if self.scaler is None:  # the device is known only now
             fp16 = resolve_precision(self.settings.precision, x.device) == "fp16"
             self.scaler = torch.amp.GradScaler(x.device.type, enabled=fp16)
         self.optimizer.zero_grad()
-        loss = F.cross_entropy(self.predict(x), y)
-        self.scaler.scale(loss).backward()
+        losses = self.losses(x, y)
+        self.scaler.scale(losses["loss"]).backward()
         self.scaler.step(self.optimizer)
         self.scaler.update()
-        return {"loss": loss.detach()}
+        return {name: value.detach() for name, value in losses.items()}

@@ -84,7 +84,7 @@ def fit_folder(
         raise InputError(f"{out} would be taken for a domain or a class: put it outside {data}")
 
     backbone = load_backbone(settings.backbone, settings.image_size)
-    settings = backbone.resolve(settings).lasting(steps)
+    settings = backbone.resolve(settings.for_algorithm(algorithm)).lasting(steps)
     assert settings.batch_size is not None
     check_splits(sizes, HOLDOUT_FRACTION, test_envs, settings.batch_size)
     shared: dict[str, Any] = {

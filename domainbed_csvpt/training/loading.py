@@ -94,7 +94,8 @@ def _read_stock(path: Path) -> tuple[_Description, dict[str, Tensor]]:
         hparams=hparams,
         backbone_fingerprint=hparams[FINGERPRINT_KEY],
     )
-    tensors = {k.removeprefix("method.model."): v for k, v in content["model_dict"].items()}
+    prefix, stored = "method.model.", content["model_dict"]
+    tensors = {k.removeprefix(prefix): v for k, v in stored.items() if k.startswith(prefix)}
     return description, tensors
 
 

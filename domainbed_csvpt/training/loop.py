@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..config import DOMAINS_KEY, Settings
 from ..data.feeds import Batch, Feed
 from ..errors import InputError
 from ..methods.base import Method
@@ -147,8 +148,10 @@ def check_same_run(record: Record, header: Record, run: RunFolder) -> None:
 
     Its folders may have moved, the backbone's too: the weights' fingerprint is compared instead.
     """
-    before, now = ({**r.get("args", {}), **r.get("hparams", {})} for r in (record, header))
-    for key in sorted((before.keys() | now.keys()) - {"output_dir", "data_dir", "backbone"}):
+    defaults = Settings().model_dump()  # for settings that are newer than the run
+    before, now = (defaults | r.get("args", {}) | r.get("hparams", {}) for r in (record, header))
+    free = {"output_dir", "data_dir", "backbone", DOMAINS_KEY}
+    for key in sorted((before.keys() | now.keys()) - free):
         if before.get(key) != now.get(key):
             if key == "data_digest" and key in before:
                 raise _images_changed(run)

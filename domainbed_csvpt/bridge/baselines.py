@@ -1,0 +1,57 @@
+"""The stock algorithms that need more than a featurizer to fine-tune our ViTs, or can't at all."""
+
+from functools import wraps
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from ..errors import InputError
+from .settings import uses_our_backbone
+
+
+def check_can_fine_tune(algorithm_class: type) -> None:
+    if obstacle := next(filter(None, map(_obstacle, algorithm_class.__mro__)), None):
+        raise InputError(f"{algorithm_class.__name__} can't fine-tune a backbone: {obstacle}")
+
+
+def _obstacle(kind: type) -> str | None:
+    match kind.__name__:
+        case "ARM":
+            return "it adds a fourth channel to each image, and a pretrained ViT takes three"
+        case "URM":
+            return "its code accepts only DomainBed's own networks"
+        case "TRM" | "RDM" if not torch.cuda.is_available():
+            return "its code needs CUDA, and there is none here"
+        case "Fishr" if import_module("domainbed.algorithms").backpack is None:
+            return "it needs backpack: run pip install backpack-for-pytorch"
+    return None
+
+
+def adapt_stock_algorithms(algorithms: Any) -> None:
+    stock_init = algorithms.Algorithm.__init__
+
+    @wraps(stock_init)
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        stock_init(self, *args, **kwargs)
+        if uses_our_backbone(getattr(self, "hparams", None) or {}):
+            check_can_fine_tune(type(self))
+
+    algorithms.Algorithm.__init__ = __init__
+    if hasattr(algorithms, "IGA"):
+        _allow_second_derivatives(algorithms.IGA)
+
+
+def _allow_second_derivatives(algorithm_class: Any) -> None:
+    """Fused attention has none."""
+    stock_update = algorithm_class.update
+
+    @wraps(stock_update)
+    def update(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not uses_our_backbone(self.hparams):
+            return stock_update(self, *args, **kwargs)
+        with sdpa_kernel(SDPBackend.MATH):
+            return stock_update(self, *args, **kwargs)
+
+    algorithm_class.update = update

@@ -1,0 +1,37 @@
+"""A backbone whose every weight is trained."""
+
+import copy
+
+import torch
+from torch import Tensor, nn
+
+from .backbones import Backbone
+from .encoder import InputAdapter
+from .hardware import DTYPES, resolve_precision
+
+
+class Tower(nn.Module):
+    """ImageNet-normalised images -> features, through a private copy of the library's model."""
+
+    def __init__(self, backbone: Backbone, precision: str, *, frozen: bool = False) -> None:
+        super().__init__()
+        self.precision = precision
+        self.adapt = InputAdapter(backbone)
+        self.vit = backbone.replica() if frozen else copy.deepcopy(backbone.model).requires_grad_()
+
+    def forward(self, images: Tensor) -> Tensor:
+        images = self.adapt(images)
+        precision = self.precision_on(images.device)
+        if precision == "fp32":
+            return self.vit(images)
+        with torch.autocast(images.device.type, DTYPES[precision]):
+            return self.vit(images).to(images.dtype)
+
+    def precision_on(self, device: torch.device) -> str:
+        return resolve_precision(self.precision, device)
+
+    def train(self, mode: bool = True) -> "Tower":
+        """Dropout and patch dropout stay off, as they do under prompts."""
+        super().train(mode)
+        self.vit.eval()
+        return self
