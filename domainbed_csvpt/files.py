@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+from .errors import InputError
+
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
@@ -27,6 +29,14 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 def write_whole(path: Path, content: bytes | memoryview) -> None:
     with replacing(path) as file:
         file.write(content)
+
+
+def check_output(path: Path) -> None:
+    """Refuse, before the work is done, a path that its result could not be written to."""
+    if path.is_dir():
+        raise InputError(f"{path} is a folder: name a file")
+    if not path.parent.is_dir():
+        raise InputError(f"there is no folder {path.parent} to write {path.name} in")
 
 
 def write_json(path: Path, value: object) -> None:

@@ -17,6 +17,13 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def describe_device() -> str:
+    device = default_device()
+    if device.type == "cuda":
+        return f"cuda: {torch.cuda.get_device_name()}"
+    return f"cpu: {usable_cores()} cores" if device.type == "cpu" else device.type
+
+
 def resolve_precision(precision: str, device: torch.device) -> str:
     """Turn "auto" into a 16-bit type only where it is native: emulated, it is slower than fp32."""
     if precision != "auto":

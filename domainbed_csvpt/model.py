@@ -1,12 +1,14 @@
 """Backbone + prompts + head."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .backbones import Backbone
+from .backbones.vit import inspect_vit
 from .config import Settings
 from .encoder import Encoder
 from .errors import InputError
@@ -50,6 +52,10 @@ class Classifier(nn.Module):
             )
         return self._encode(images)
 
+    def _trained_backbone(self) -> Backbone:
+        """The backbone that the prompts and the head work with."""
+        return self._backbone
+
     def _encode(self, images: Tensor) -> Tensor:
         like, encoder = self.head.weight, self._encoder
         if encoder is None or (encoder.device, encoder.dtype) != (like.device, like.dtype):
@@ -70,6 +76,9 @@ class TunedClassifier(Classifier):
         super().__init__(backbone, None, classes, settings)
         self.head.reset_parameters()  # as DomainBed's fine-tuned baselines start
         self.tower = Tower(backbone, settings.precision)
+
+    def _trained_backbone(self) -> Backbone:
+        return replace(self._backbone, model=self.tower.vit, vit=inspect_vit(self.tower.vit))
 
     def _encode(self, images: Tensor) -> Tensor:
         return self.tower(images)

@@ -26,9 +26,9 @@ class Prompts(nn.Module):
 
     def forward(self, context: Tensor, layer: int) -> Tensor:
         """[c, t_1 ... t_M] as [B, M+1, d] -> the layer's prompts, [B, N, d]."""
-        prompts = context.new_zeros(len(context), self.n_prompts, context.shape[-1])
+        prompts = context.new_zeros(context.shape[0], self.n_prompts, context.shape[-1])
         if self.generator is not None:
-            weights = self.generator[layer].expand(len(context), -1, -1)  # [B, N, M+1]
+            weights = self.generator[layer].expand(context.shape[0], -1, -1)  # [B, N, M+1]
             prompts = prompts + torch.bmm(weights.to(context.dtype), context)  # (6), (7)
         if self.common is not None:
             prompts = prompts + self.common[layer].to(context.dtype)  # (8)

@@ -1,8 +1,10 @@
 import os
 import sys
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
+import torch
 from hypothesis import settings
 from support import (
     DOMAINBED,
@@ -16,10 +18,12 @@ from support import (
 )
 
 from domainbed_csvpt.cli.commands import main
+from domainbed_csvpt.sweep.runner import ENGINES
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
+torch.set_num_threads(1)  # each core has a pytest process of its own
 os.environ["PYTHONDONTWRITEBYTECODE"] = "1"  # nothing is written into DomainBed's checkout
 sys.dont_write_bytecode = True
 if HAS_DOMAINBED:
@@ -73,6 +77,14 @@ def csvpt(monkeypatch, capsys):
         return SimpleNamespace(out=out, err=err)
 
     return run
+
+
+@pytest.fixture
+def in_process(monkeypatch):
+    """Has the `csvpt` launcher run its jobs in this process, to save a worker's start-up."""
+    engine = nullcontext(lambda tasks: ([task()] for task in tasks))
+    monkeypatch.setitem(ENGINES, "csvpt", lambda: engine)
+    monkeypatch.setattr("gc.collect", lambda: 0)  # it takes longer than a tiny job
 
 
 @pytest.fixture(scope="session")

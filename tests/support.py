@@ -27,7 +27,7 @@ NO_DOMAINBED = f"no DomainBed checkout at {DOMAINBED}: set DOMAINBED"
 needs_domainbed = pytest.mark.skipif(not HAS_DOMAINBED, reason=NO_DOMAINBED)
 
 VARIANTS = ["CSVPT", "VPT", "SVPT", "CSVPTShallow", "VPTShallow", "SVPTShallow"]
-ALGORITHMS = [*VARIANTS, "LinearProbe"]
+ALGORITHMS = [*VARIANTS, "LinearProbe", "MIRO"]
 DOMAINS = ["art", "cartoon", "photo", "sketch"]
 CLASSES = ["blue", "green", "red"]
 IMAGENET = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
@@ -83,10 +83,10 @@ def save_timm(folder, **arguments):
     return f"timm:{folder}"
 
 
-def draw_dataset(folder, per_class=10, suffix="png"):
+def draw_dataset(folder, per_class=10, suffix="png", domains=DOMAINS):
     """Noisy images of unlike sizes. The class is a faint tint, so accuracies are not all 1."""
     random = np.random.default_rng(0)
-    for domain in DOMAINS:
+    for domain in domains:
         for label, name in enumerate(CLASSES):
             (folder / domain / name).mkdir(parents=True)
             for number in range(per_class):

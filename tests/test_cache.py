@@ -20,7 +20,7 @@ DOMAIN_BYTES = 30 * row_type(16).itemsize
 def decoded(monkeypatch):
     paths, decode = [], cache.decode
     monkeypatch.setattr(
-        cache, "decode", lambda path, size: paths.append(path) or decode(path, size)
+        cache, "decode", lambda path, *more: paths.append(path) or decode(path, *more)
     )
     return paths
 

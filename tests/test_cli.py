@@ -12,6 +12,7 @@ from torchvision.transforms import functional as TF
 
 from domainbed_csvpt import fit, load
 from domainbed_csvpt.cli import demo
+from domainbed_csvpt.cli.commands import app
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +22,9 @@ def run(data, clip, tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("command", ["demo", "doctor", "fit", "predict", "resume"])
+@pytest.mark.parametrize(
+    "command", [command.callback.__name__ for command in app.registered_commands]
+)
 def test_help_has_an_example(command, csvpt):
     assert f"Example: csvpt {command}" in csvpt(command, "--help").out
 
@@ -110,7 +113,7 @@ def test_doctor_reports_the_hook_domainbed_weights_device_and_data(csvpt, own_da
     assert f"{DOMAINBED}, with CSVPT, " in out
     assert "loads: 3 layers of width 32" in out
     assert re.search(r"^device +(cpu|cuda|mps).*\nprecision +fp16$", out, re.M)
-    assert "art: 20 images, none of red" in out
+    assert "domain art has no images of red" in out
 
 
 def test_doctor_reports_what_is_amiss(tmp_path):

@@ -1,4 +1,3 @@
-import os
 import shutil
 
 import numpy as np
@@ -14,7 +13,6 @@ from torchvision.datasets import ImageFolder
 from domainbed_csvpt.data.feeds import ImageFeed, Request
 from domainbed_csvpt.data.folders import read_domains
 from domainbed_csvpt.data.splits import split_domain
-from domainbed_csvpt.errors import InputError
 from domainbed_csvpt.training.plan import Plan, Schedule
 
 CPU = torch.device("cpu")
@@ -62,49 +60,6 @@ def test_evaluation_sees_the_pixels_that_domainbeds_transform_gives(data):
     [(x, y)] = ImageFeed(domains, 24, CPU).batches([Request([(2, indices)], False, ())])
     torch.testing.assert_close(x, torch.stack([stock[i][0] for i in indices]))
     assert y.tolist() == [2, 0, 1]
-
-
-def test_litter_is_ignored(own_data):
-    before, _ = read_domains(own_data)
-    for name in (
-        "__MACOSX/art/._0.png",
-        "art/.ipynb_checkpoints/0.png",
-        "art/red/._0.png",
-        "a.txt",
-    ):
-        (own_data / name).parent.mkdir(exist_ok=True, parents=True)
-        (own_data / name).write_text("litter")
-    after, classes = read_domains(own_data)
-    assert ([d.paths for d in after], classes) == ([d.paths for d in before], CLASSES)
-
-
-def test_a_class_that_one_domain_lacks_shifts_no_label(own_data):
-    shutil.rmtree(own_data / "art" / "blue")
-    art = read_domains(own_data)[0][0]
-    assert [CLASSES[label] for label in art.labels] == [p.split(os.sep)[-2] for p in art.paths]
-
-
-@pytest.mark.parametrize(
-    ("spoil", "message"),
-    [
-        (lambda data: data / "nowhere", "there is no folder"),
-        (lambda data: data / "art", "one level up"),
-        (lambda data: data / "art" / "red", "no domain folders"),
-        (lambda data: data.parent, r"pass \S+PACS as DATA"),
-        (lambda data: (data / "art/red").rename(data / "art/Red") and data, "look alike"),
-        (lambda data: (data / "art/empty").mkdir() or data, "holds no images"),
-    ],
-)
-def test_a_wrong_layout_is_refused_with_its_cause(spoil, message, own_data):
-    with pytest.raises(InputError, match=message):
-        read_domains(spoil(own_data))
-
-
-def test_every_unreadable_image_is_named_before_training(own_data):
-    (own_data / "art/red/3.png").write_text("no image")
-    (own_data / "photo/blue/4.png").write_bytes(b"")
-    with pytest.raises(InputError, match=r"art/red/3\.png.*photo/blue/4\.png"):
-        ImageFeed(read_domains(own_data)[0], 16, CPU)
 
 
 @pytest.mark.parametrize(("balanced", "share"), [(False, 0.1), (True, 1 / 3)])

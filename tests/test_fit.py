@@ -43,7 +43,10 @@ def test_the_stored_model_is_the_selected_one_and_scores_what_was_recorded(
     algorithm, data, short, tmp_path
 ):
     fit(data, tmp_path, algorithm=algorithm, **short)
-    assert set(contents(tmp_path)) == {"results.jsonl", "model.safetensors", "model.json", "done"}
+    assert set(contents(tmp_path)) == {
+        *("results.jsonl", "model.safetensors", "model.json", "done"),
+        *("confusion.json", "confusion.svg"),
+    }
     records = read_records(tmp_path)
     assert [record["step"] for record in records] == [0, 4, 8, 11]
     best = records[np.argmax([np.mean([r[f"env{i}_out_acc"] for i in (0, 1, 3)]) for r in records])]
@@ -54,12 +57,16 @@ def test_the_stored_model_is_the_selected_one_and_scores_what_was_recorded(
     model = load(tmp_path)
     assert model.classes == CLASSES and not model.training
     steps = [transforms.Resize((32, 32)), transforms.ToTensor(), transforms.Normalize(*IMAGENET)]
+    confusion = json.loads((tmp_path / "confusion.json").read_text())
     for i, domain in enumerate(DOMAINS):
         folder = ImageFolder(data / domain, transforms.Compose(steps))
-        hits = np.array([model(x[None]).argmax().item() == y for x, y in folder])
+        pairs = [(y, model(x[None]).argmax().item()) for x, y in folder]
+        hits = np.array([y == guess for y, guess in pairs])
         split = split_domain(len(folder), i, 0, 0.2, domain == "photo")
         assert hits[split.inner].mean() == pytest.approx(best[f"env{i}_in_acc"])
         assert hits[split.outer].mean() == pytest.approx(best[f"env{i}_out_acc"])
+        scored = [pairs[j] for j in (split.inner if domain == "photo" else split.outer)]
+        assert confusion[domain] == [[scored.count((y, g)) for g in range(3)] for y in range(3)]
 
 
 @pytest.mark.parametrize("algorithm", VARIANTS)
@@ -120,7 +127,7 @@ def test_a_full_disk_at_any_write_loses_nothing(precision, data, short, tmp_path
     short |= {"precision": precision, "steps": 6}
     fit(data, tmp_path / "unbroken", **short)
     fsync = os.fsync
-    for failing in range(9):  # two files at each of three checkpoints, and three at the end
+    for failing in range(11):  # two files at each of three checkpoints, and five at the end
         writes = iter(range(99))
 
         def full_at_one_write(descriptor, failing=failing, writes=writes):

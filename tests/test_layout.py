@@ -7,7 +7,7 @@ PACKAGE = ROOT / "domainbed_csvpt"
 # A part imports only from its own row and the rows above.
 ORDER = [
     {"__init__", "_startup", "errors", "files", "hardware"},
-    {"config"},
+    {"config", "plots", "text"},
     {"backbones"},
     {"prompts", "patching", "encoder", "tower", "model"},
     {"methods", "data"},

@@ -71,6 +71,10 @@ def canonical_name(name: str) -> str:
     return name
 
 
+def short_name(name: str) -> str:
+    return next((short for short, long in _SHORT_FORMS.items() if long == name), name)
+
+
 def load_backbone(name: str, image_size: int | None = None) -> Backbone:
     name = canonical_name(name)
     # Building a model draws random weights first, which must not shift a run's own draws.

@@ -44,17 +44,27 @@ class Block(nn.Module):
 
         `prompts`, [B, N, d], are attended to, but their own outputs are not computed.
         """
+        mixed = F.scaled_dot_product_attention(*self._project(x, prompts, class_token_only))
+        x = x[:, :1] if class_token_only else x
+        x = x + self.scale1(self.projection(mixed.transpose(1, 2).flatten(2)))
+        return x + self.scale2(self.mlp(self.norm2(x)))
+
+    def attention(self, x: Tensor, prompts: Tensor | None) -> Tensor:
+        """The weights that fused attention never holds whole: [B, heads, T, T + N]."""
+        q, k, _ = self._project(x, prompts, False)
+        return (q @ k.mT / q.shape[-1] ** 0.5).softmax(-1)
+
+    def _project(
+        self, x: Tensor, prompts: Tensor | None, class_token_only: bool
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Queries, keys and values, each [B, heads, tokens, d / heads]."""
         normed = self.norm1(x).to(self.q.weight.dtype)
         attended = normed
         if prompts is not None:
             attended = torch.cat([normed, self.norm1(prompts).to(normed.dtype)], dim=1)
-        if class_token_only:
-            x, normed = x[:, :1], normed[:, :1]
-        q = self.q(normed).unflatten(-1, (self.heads, -1))
+        q = self.q(normed[:, :1] if class_token_only else normed).unflatten(-1, (self.heads, -1))
         k, v = self.kv(attended).unflatten(-1, (2, self.heads, -1)).unbind(2)
-        mixed = F.scaled_dot_product_attention(*(part.transpose(1, 2) for part in (q, k, v)))
-        x = x + self.scale1(self.projection(mixed.transpose(1, 2).flatten(2)))
-        return x + self.scale2(self.mlp(self.norm2(x)))
+        return q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
 
 
 def _frozen_mlp(mlp: Any, dtype: torch.dtype) -> nn.Module:

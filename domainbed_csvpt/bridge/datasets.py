@@ -9,10 +9,12 @@ from typing import Any
 from domainbed import datasets
 from torchvision import transforms
 
-from ..config import CLASSES_KEY, STEPS_BY_DATASET
+from ..config import CLASSES_KEY, DOMAINS_KEY, STEPS_BY_DATASET
 from ..data.splits import check_splits, check_test_domains
 from ..errors import InputError
 from ..hardware import usable_cores
+from .image_folders import wrap_image_folders
+from .named_datasets import register_from_environment
 from .settings import resolve, uses_our_backbone
 
 
@@ -51,11 +53,13 @@ def _adapt(dataset: Any, test_envs: Sequence[int], hparams: dict[str, Any]) -> N
     # Each of about three loaders a domain starts this many processes.
     dataset.N_WORKERS = min(dataset.N_WORKERS, usable_cores() // len(domains))
     if (holdout := _holdout_of_stock_train()) is not None:
-        sizes = {f"number {i}": len(domain) for i, domain in enumerate(domains)}
+        names = hparams.get(DOMAINS_KEY) or [f"number {i}" for i in range(len(domains))]
+        sizes = dict(zip(names, map(len, domains), strict=False))
         check_splits(sizes, holdout, test_envs, hparams["batch_size"])
 
 
 def _class_names(domains: list[Any]) -> list[str] | None:
+    """A dataset that builds its own ImageFolders has its labels by position."""
     if not all(hasattr(domain, "classes") and hasattr(domain, "root") for domain in domains):
         return None
     everywhere = {name for domain in domains for name in domain.classes}
@@ -91,6 +95,13 @@ def _register() -> None:
         if issubclass(member, base):
             _wrap(member)
     base.__init_subclass__ = classmethod(_wrap)  # datasets that users define later
+    wrap_image_folders(datasets)
+    try:
+        register_from_environment()
+    except InputError as error:
+        # An exception would only be reported, and the run would go on with other data.
+        print(f"domainbed-csvpt: {error}", file=sys.stderr)
+        sys.exit(2)
 
 
 _register()

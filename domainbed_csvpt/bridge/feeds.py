@@ -1,6 +1,8 @@
 """One of DomainBed's datasets -> a feed for our loop."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,9 +12,10 @@ from torchvision.datasets import ImageFolder
 from torchvision.datasets.folder import default_loader
 
 from ..data.augment import CROP_AREA, GRAY_CHANCE, JITTER
+from ..data.domains import Domain
 from ..data.feeds import DatasetFeed, Feed, ImageFeed
-from ..data.folders import Domain
 from ..encoder import IMAGENET_MEAN, IMAGENET_STD
+from .image_folders import DomainImages
 
 
 def feed_for(dataset: Any, test_envs: Sequence[int], augments: bool, device: torch.device) -> Feed:
@@ -22,13 +25,15 @@ def feed_for(dataset: Any, test_envs: Sequence[int], augments: bool, device: tor
         _is_stock_folder(env, size, augments and i not in test_envs) for i, env in enumerate(envs)
     ):
         return DatasetFeed(envs, device)
-    domains = [
-        Domain(
-            str(env.root), [path for path, _ in env.samples], np.array([y for _, y in env.samples])
-        )
-        for env in envs
-    ]
-    return ImageFeed(domains, size, device)
+    return ImageFeed([_domain(env) for env in envs], size, device)
+
+
+def _domain(env: Any) -> Domain:
+    """From `samples`, which a dataset's own code may have changed."""
+    paths, labels = [path for path, _ in env.samples], np.array([y for _, y in env.samples])
+    if isinstance(env, DomainImages):
+        return replace(env.domain, paths=paths, labels=labels)
+    return Domain(Path(env.root).name, str(env.root), paths, labels, as_domainbed=True)
 
 
 def _is_stock_folder(env: Any, size: int, augmented: bool) -> bool:
@@ -42,8 +47,8 @@ def _is_stock_folder(env: Any, size: int, augmented: bool) -> bool:
         ]
     steps += [transforms.ToTensor(), transforms.Normalize([*IMAGENET_MEAN], [*IMAGENET_STD])]
     return (
-        type(env) is ImageFolder
-        and env.loader is default_loader
+        type(env) in (ImageFolder, DomainImages)
+        and env.loader is getattr(env, "own_loader", default_loader)
         and env.target_transform is None
         and repr(env.transform) == repr(transforms.Compose(steps))
     )

@@ -24,6 +24,7 @@ from ..training.loop import Loop
 from ..training.plan import Plan
 from ..training.run_folder import STOCK_MODEL, Busy, Record, RunFolder
 from .feeds import feed_for
+from .named_datasets import register_dataset
 from .settings import plain_values
 
 
@@ -54,24 +55,24 @@ def _run_claimed(run: RunFolder) -> None:
         (run.path / "out.txt").open("a", encoding="utf-8", buffering=1) as log,
         redirect_stdout(log),
     ):
-        _train(job.args, run)
+        _train(job, run)
     for leftover in (PROGRESS_FILE, "err.txt"):
         (run.path / leftover).unlink(missing_ok=True)
     run.mark_done()
 
 
-def _train(args: dict[str, Any], run: RunFolder) -> None:
+def _train(job: Job, run: RunFolder) -> None:
+    args = job.args
     algorithm_class = _find(algorithms, "algorithm", args["algorithm"], algorithms.ALGORITHMS)
-    dataset_class = _find(datasets, "dataset", args["dataset"], datasets.DATASETS)
-    hparams = _hparams(args)
+    hparams = job_hparams(args)
     ours = ALGORITHM_KEY in hparams
     random.seed(args["seed"])
     np.random.seed(args["seed"])
     torch.manual_seed(args["seed"])
     torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False
 
-    dataset = dataset_class(args["data_dir"], args["test_envs"], hparams)
-    plan = _plan(args, hparams, dataset)
+    dataset = open_dataset(job, hparams)
+    plan = job_plan(args, hparams, dataset)
     if ours:
         settings = parse_settings({"total_steps": hparams["total_steps"]})
         hparams["total_steps"] = settings.lasting(plan.steps).total_steps
@@ -104,13 +105,21 @@ def _train(args: dict[str, Any], run: RunFolder) -> None:
     save_as_stock(STOCK_MODEL)
 
 
+def open_dataset(job: Job, hparams: dict[str, Any]) -> Any:
+    name = job.args["dataset"]
+    if job.dataset_folder is not None:
+        register_dataset(name, job.dataset_folder)
+    dataset_class = _find(datasets, "dataset", name, datasets.DATASETS)
+    return dataset_class(job.args["data_dir"], job.args["test_envs"], hparams)
+
+
 def _find(module: Any, kind: str, name: str, known: list[str]) -> Any:
     if name not in vars(module):
         raise InputError(unknown(kind, name, known))
     return vars(module)[name]
 
 
-def _hparams(args: dict[str, Any]) -> dict[str, Any]:
+def job_hparams(args: dict[str, Any]) -> dict[str, Any]:
     names = args["algorithm"], args["dataset"]
     if args["hparams_seed"] == 0:
         hparams = hparams_registry.default_hparams(*names)
@@ -124,7 +133,7 @@ def _hparams(args: dict[str, Any]) -> dict[str, Any]:
     return plain_values(hparams)
 
 
-def _plan(args: dict[str, Any], hparams: dict[str, Any], dataset: Any) -> Plan:
+def job_plan(args: dict[str, Any], hparams: dict[str, Any], dataset: Any) -> Plan:
     return Plan(
         steps=args["steps"] or dataset.N_STEPS,
         checkpoint_freq=args["checkpoint_freq"] or dataset.CHECKPOINT_FREQ,

@@ -11,6 +11,7 @@ from ..errors import InputError, RunError
 from ..sweep.jobs import Job
 from ..sweep.runner import ENGINES, run_jobs
 from . import JOB_FUNCTION
+from .named_datasets import folder_of
 from .names import warn_taken
 
 
@@ -21,7 +22,7 @@ def _launch(launcher: str, commands: Sequence[str]) -> None:
     folders = []
     try:
         # This comes first: no later `sweep launch` passes on a job whose folder exists.
-        folders = [Job.from_command(command).write() for command in commands]
+        folders = [Job.from_command(command, folder_of).write() for command in commands]
         run_jobs(folders, launcher, JOB_FUNCTION)
     except (InputError, RunError) as error:
         print(f"domainbed-csvpt: {error}", file=sys.stderr)

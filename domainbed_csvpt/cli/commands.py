@@ -1,5 +1,6 @@
 """Parses the command line. Each command imports torch only once its arguments are sound."""
 
+import io
 import logging
 import sys
 from pathlib import Path
@@ -10,7 +11,7 @@ from typer import Argument, Option
 
 from .. import __version__
 from ..config import CHECKPOINT_FREQ, STEPS, Settings, parse_settings
-from ..errors import InputError, RunError, describe
+from ..errors import InputError, RunError, describe, import_extra
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 
@@ -18,7 +19,9 @@ Assignments = Annotated[
     list[str] | None,
     Option("--set", metavar="KEY=VALUE", help="A setting, such as lr=3e-4. May be repeated."),
 ]
-_DATA_HELP = "A folder laid out as DATA/<domain>/<class>/<images>."
+Launcher = Annotated[str, Option(help="csvpt, ray or slurm.")]
+StoredRun = Annotated[Path, Argument(help="A run folder, or a model.pkl of our algorithms.")]
+_DATA_HELP = "A folder, DATA/<domain>/<class>/<images>, or a CSV file of path, label and domain."
 
 
 @app.callback(invoke_without_command=True)
@@ -52,7 +55,9 @@ def demo(
 def doctor(
     data: Annotated[Path | None, Argument(help=_DATA_HELP)] = None, assignments: Assignments = None
 ) -> None:
-    """Check the plugin, DomainBed, the weights, the device, and a data folder if given.
+    """Check the plugin, DomainBed, the weights, the device, and the data if given.
+
+    DATA may also be DomainBed's --data_dir: its benchmarks are then checked for completeness.
 
     Example: csvpt doctor photos --set backbone=hf:facebook/dinov2-small
     """
@@ -70,7 +75,7 @@ def fit(
         str | None, Option(metavar="NAME", help="A domain to score, and never train on.")
     ] = None,
     algorithm: Annotated[
-        str, Option(help="CSVPT, VPT or SVPT, one of them with Shallow, or LinearProbe.")
+        str, Option(help="CSVPT, VPT or SVPT, one of them with Shallow, LinearProbe or MIRO.")
     ] = "CSVPT",
     steps: Annotated[int, Option(help="Training steps.")] = STEPS,
     checkpoint_freq: Annotated[int, Option(help="Steps between evaluations.")] = CHECKPOINT_FREQ,
@@ -100,23 +105,124 @@ def fit(
 
 @app.command()
 def predict(
-    run: Annotated[Path, Argument(help="A run folder, or a model.pkl of our algorithms.")],
+    run: StoredRun,
     images: Annotated[list[Path], Argument(metavar="IMAGE_OR_FOLDER...")],
     json: Annotated[bool, Option("--json", help="One JSON object a line.")] = False,
+    csv: Annotated[bool, Option("--csv", help="CSV, with every class's probability.")] = False,
+    as_domainbed: Annotated[
+        bool, Option("--as-domainbed", help="Ignore EXIF rotation and transparency, as it does.")
+    ] = False,
 ) -> None:
     """Label images. Prints each one's path, label and probability.
 
     Example: csvpt predict run new_photos --json
     """
+    if json and csv:
+        raise InputError("--json and --csv are two formats: choose one")
     from .predict import print_predictions
 
-    print_predictions(run, images, as_json=json)
+    form = "json" if json else "csv" if csv else "text"
+    print_predictions(run, images, form, as_domainbed=as_domainbed)
+
+
+@app.command()
+def export(
+    run: StoredRun, out: Annotated[Path, Option(metavar="FILE.onnx", help="The file to write.")]
+) -> None:
+    """Write the whole model as one ONNX file.
+
+    Example: csvpt export run --out model.onnx
+    """
+    from ..training.exporting import export_onnx
+
+    model, gap = export_onnx(run, out)
+    size = model.image_size
+    print(
+        f"{out} takes images, RGB from 0 to 1 as [batch, 3, {size}, {size}], and gives logits as "
+        f"[batch, {len(model.classes)}]. onnxruntime agrees with PyTorch to {gap:.0e}."
+    )
+
+
+@app.command()
+def explain(
+    runs: Annotated[list[Path], Argument(metavar="RUN...", help="Run folders or model.pkl files.")],
+    image: Annotated[list[Path], Option(help="An image to explain. May be repeated.")],
+    out: Annotated[Path, Option(metavar="FIGURE.png", help="A .png, .pdf or .svg file.")],
+) -> None:
+    """Draw where the pretrained backbone and each run look, and the prompts' share of attention.
+
+    Example: csvpt explain vpt csvpt --image dog.jpg --out figure.png
+    """
+    from .explain import explain_runs
+
+    explain_runs(runs, image, out)
+
+
+@app.command()
+def sweep(
+    file: Annotated[Path, Argument(metavar="FILE.toml", help="A sweep file.")],
+    out: Annotated[Path, Option(metavar="SWEEP", help="The folder for its jobs.")],
+    data_dir: Annotated[Path | None, Option(help="The folder of DomainBed's datasets.")] = None,
+    launcher: Launcher = "csvpt",
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Check everything, and print the jobs and their hours.")
+    ] = False,
+    assignments: Assignments = None,
+) -> None:
+    """Run a sweep file's jobs. Run it again to finish them after an interruption.
+
+    --set takes the file's keys as well as settings, such as steps=100 or datasets=PACS,VLCS.
+
+    Example: csvpt sweep sweeps/table-3.toml --data-dir DATA --out table-3 --dry-run
+    """
+    from ..bridge.checkout import make_importable
+    from ..sweep.sweep_file import read_sweep_file
+
+    content = read_sweep_file(file, _assigned(assignments))
+    make_importable()
+    import_extra("domainbed.datasets", "domainbed")
+    from .sweep import run_sweep
+
+    run_sweep(content, data_dir, out, launcher=launcher, dry_run=dry_run)
+
+
+@app.command()
+def report(
+    sweep: Annotated[Path, Argument(help="A sweep's folder, ours or DomainBed's, or one run.")],
+    form: Annotated[
+        str, Option("--format", help="text, markdown, latex, csv, json or html.")
+    ] = "text",
+    json: Annotated[bool, Option("--json", help="The same as --format json.")] = False,
+    out: Annotated[
+        Path | None, Option(metavar="FOLDER", help="Also write every format and figure there.")
+    ] = None,
+    selection: Annotated[
+        list[str] | None,
+        Option(help="Only training-domain, test-domain, oracle or leave-one-out. May be repeated."),
+    ] = None,
+    compare: Annotated[
+        tuple[str, str] | None, Option(metavar="A B", help="Two algorithms. Default: CSVPT VPT.")
+    ] = None,
+    details: Annotated[
+        bool, Option("--details", help="Print each cell's settings, step and model folder.")
+    ] = False,
+) -> None:
+    """Print a sweep's accuracies under each selection rule, and paired differences.
+
+    Example: csvpt report table-3 --out table-3-report
+    """
+    if json and form not in ("text", "json"):
+        raise InputError(f"--json and --format {form} are two formats: choose one")
+    from .report import print_report
+
+    form = "json" if json else form
+    print_report(sweep, form, out, rules=selection or (), compare=compare, details=details)
 
 
 @app.command()
 def resume(
     sweep: Annotated[Path, Argument(help="The --output_dir of a sweep.")],
-    launcher: Annotated[str, Option(help="csvpt, ray or slurm.")] = "csvpt",
+    launcher: Launcher = "csvpt",
 ) -> None:
     """Finish a sweep's unfinished jobs, each from its last checkpoint.
 
@@ -133,6 +239,10 @@ def resume(
 
 
 def _settings(assignments: list[str] | None) -> Settings:
+    return parse_settings(_assigned(assignments), from_text=True)
+
+
+def _assigned(assignments: list[str] | None) -> dict[str, str]:
     values: dict[str, str] = {}
     for assignment in assignments or []:
         key, equals, value = (part.strip() for part in assignment.partition("="))
@@ -140,11 +250,13 @@ def _settings(assignments: list[str] | None) -> Settings:
             raise InputError(f"--set {assignment} should be KEY=VALUE, such as lr=3e-4")
         if values.setdefault(key, value) != value:
             raise InputError(f"--set gives {key} twice, as {values[key]} and as {value}")
-    return parse_settings(values, from_text=True)
+    return values
 
 
 def main() -> None:
     logging.disable(logging.ERROR)  # libraries log what they then raise, and we report that
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a file's name need not be text
     try:
         sys.exit(app(prog_name="csvpt", standalone_mode=False))
     except typer.TyperException as error:

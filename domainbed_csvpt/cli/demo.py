@@ -5,7 +5,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from ..config import HOLDOUT_FRACTION, Settings
-from ..data.folders import read_domains
+from ..data.reading import list_data
 from ..data.shapes import draw_shapes
 from ..errors import InputError
 from ..training.fitting import fit_folder
@@ -27,7 +27,7 @@ def run_demo(data: Path | None) -> None:
 
 
 def _compare(data: Path, scratch: Path) -> None:
-    domains, classes = read_domains(data)
+    domains, classes = list_data(data)
     if len(domains) < 2:
         raise InputError(f"{data} has one domain, and the demo needs another to leave out")
     *sources, test = domains

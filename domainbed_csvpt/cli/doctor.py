@@ -7,7 +7,6 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-import numpy as np
 import torch
 
 from .. import __version__, _startup
@@ -15,9 +14,9 @@ from ..backbones import load_backbone
 from ..bridge.checkout import find_checkout
 from ..config import Settings
 from ..data.cache import ImageCache
-from ..data.folders import read_domains
 from ..errors import InputError, describe
-from ..hardware import default_device, resolve_precision, usable_cores
+from ..hardware import default_device, describe_device, resolve_precision
+from .doctor_data import examine_data
 
 # Each is asked of a new Python, since that is what DomainBed's scripts run in.
 _IS_HOOKED = "import domainbed_csvpt._startup as s; raise SystemExit(not s.installed())"
@@ -47,7 +46,7 @@ def examine(data: Path | None, settings: Settings) -> None:
             finding = f"PROBLEM: {describe(error)}"
         print(f"{name:<10} {finding}", flush=True)
     if data is not None:
-        _print_data(data)
+        examine_data(data, settings.skip_unreadable)
 
 
 def _hook() -> str:
@@ -83,25 +82,13 @@ def _weights(settings: Settings) -> str:
 
 
 def _device() -> str:
-    device = default_device()
-    if device.type == "cuda":
-        return f"cuda: {torch.cuda.device_count()} x {torch.cuda.get_device_name()}"
-    return f"cpu: {usable_cores()} cores" if device.type == "cpu" else device.type
+    count = torch.cuda.device_count()
+    return describe_device() + (f", {count} of them" if count > 1 else "")
 
 
 def _cache() -> str:
     cache = ImageCache.from_environment()
     return f"{cache.folder}, up to {cache.limit / 1e9:g} GB" if cache.limit else "off"
-
-
-def _print_data(data: Path) -> None:
-    domains, classes = read_domains(data)
-    print(f"{'data':<10} {len(domains)} domains, {len(classes)} classes")
-    for domain in domains:
-        counts = np.bincount(domain.labels, minlength=len(classes))
-        lacking = ", ".join(name for name, count in zip(classes, counts, strict=True) if not count)
-        note = f", none of {lacking}" if lacking else ""
-        print(f"{'':<10} {domain.name}: {len(domain.paths)} images{note}")
 
 
 def _python(code: str, checkout: Path | None = None) -> subprocess.CompletedProcess[str]:

@@ -1,6 +1,5 @@
 """Decoded images in memory-mapped files, one for each domain and image size, that jobs share."""
 
-import hashlib
 import math
 import os
 import shutil
@@ -19,11 +18,12 @@ from platformdirs import user_cache_path
 from ..errors import InputError
 from ..files import replacing
 from ..hardware import usable_cores
-from .folders import Domain
+from .domains import Domain
 from .images import decode, row_type
 
 DEFAULT_GB = 50
-_PREFIX = "csvpt-images-1-"  # the number changes with what `decode` gives
+_PREFIX = "csvpt-images-"
+_VERSION = 2  # changes with what `decode` gives
 _CHUNK = 256  # images in memory at a time
 
 
@@ -52,7 +52,6 @@ class ImageCache:
             return [None] * len(domains)
         paths = [self._path(domain, size) for domain in domains]
         found = [_map(path, domain, size) for path, domain in zip(paths, domains, strict=True)]
-        unreadable: list[str] = []
         for i, (path, domain) in enumerate(zip(paths, domains, strict=True)):
             if found[i] is not None:
                 continue
@@ -60,18 +59,13 @@ class ImageCache:
             with FileLock(self.folder / ".csvpt-images.lock"):
                 needed = len(domain.paths) * row_type(size).itemsize
                 if _map(path, domain, size) is None and self._make_room(path, needed, paths):
-                    try:
-                        _fill(path, domain, size)
-                    except InputError as error:
-                        unreadable.append(str(error))
+                    _fill(path, domain, size)
                 found[i] = _map(path, domain, size)
-        if unreadable:
-            raise InputError("; ".join(unreadable))
         return found
 
     def _path(self, domain: Domain, size: int) -> Path:
-        place = hashlib.sha256(os.fsencode(os.path.realpath(domain.root))).hexdigest()
-        return self.folder / f"{_PREFIX}{place[:16]}-{size}-{domain.signature.state[:32]}"
+        name = f"{_PREFIX}{_VERSION}-{domain.place}-{size}-{domain.signature.state[:32]}"
+        return self.folder / name
 
     def _make_room(self, path: Path, needed: int, in_use: Sequence[Path]) -> bool:
         outdated = self.folder.glob(path.name.rpartition("-")[0] + "-*")
@@ -102,14 +96,8 @@ def _map(path: Path, domain: Domain, size: int) -> NDArray[Any] | None:
 
 
 def _fill(path: Path, domain: Domain, size: int) -> None:
-    unreadable = []
     with replacing(path) as file, ThreadPoolExecutor(usable_cores()) as pool:
         for start in range(0, len(domain.paths), _CHUNK):
             chunk = domain.paths[start : start + _CHUNK]
-            for row in [pool.submit(decode, image, size) for image in chunk]:
-                try:
-                    file.write(row.result().tobytes())
-                except InputError as error:
-                    unreadable.append(str(error))
-        if unreadable:
-            raise InputError("; ".join(unreadable))
+            for row in pool.map(lambda image: decode(image, size, domain.as_domainbed), chunk):
+                file.write(row.tobytes())

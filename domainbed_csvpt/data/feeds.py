@@ -18,7 +18,7 @@ from ..config import EVAL_BATCH_SIZE
 from ..hardware import usable_cores
 from . import augment
 from .cache import ImageCache
-from .folders import Domain, digest
+from .domains import Domain, digest, sizes_of
 from .images import decode, normalise, to_floats
 from .splits import Indices
 
@@ -51,7 +51,7 @@ class ImageFeed:
 
     def __init__(self, domains: Sequence[Domain], size: int, device: torch.device) -> None:
         self.domains, self.size, self.device = domains, size, device
-        self.sizes = {domain.name: len(domain.paths) for domain in domains}
+        self.sizes = sizes_of(domains)
         self.digest = digest(domains)
         self._cached = ImageCache.from_environment().open(domains, size)
 
@@ -82,7 +82,8 @@ class ImageFeed:
     def _read(self, domain: int, indices: Indices, fields: Sequence[str]) -> list[Any]:
         if (cached := self._cached[domain]) is not None:
             return [cached[field][indices] for field in fields]
-        rows = [decode(self.domains[domain].paths[i], self.size, fields) for i in indices]
+        files = self.domains[domain]
+        rows = [decode(files.paths[i], self.size, files.as_domainbed, fields) for i in indices]
         return [np.stack([row[field] for row in rows]) for field in fields]
 
     def _finish(self, tensors: list[Tensor]) -> Batch:

@@ -1,127 +1,110 @@
 """`DATA/<domain>/<class>/<images>` -> domains, with the images in DomainBed's order."""
 
-import hashlib
 import os
-import unicodedata
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
-import numpy as np
-
 from ..errors import InputError
-from .splits import Indices
+from .domains import Domain, Listing, label_by_name
+from .listing import EXTENSIONS, STOCK_EXTENSIONS, find_images, folders_under, images_in, subfolders
 
-# The files that DomainBed takes for images.
-EXTENSIONS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
-
-
-@dataclass(frozen=True)
-class Signature:
-    content: str  # of names, labels and sizes: the same for a copy of the folder
-    state: str  # of the files' times as well: it changes whenever a file is written
+_LAYOUT = "DATA/<domain>/<class>/<images>"
+_FOLDERS_TO_SURVEY = 5000
 
 
-@dataclass(frozen=True)
-class Domain:
-    root: str
-    paths: Sequence[str]  # each begins with `root`
-    labels: Indices
-
-    @property
-    def name(self) -> str:
-        return Path(self.root).name
-
-    @cached_property
-    def signature(self) -> Signature:
-        content, times = hashlib.sha256(self.labels.tobytes()), hashlib.sha256()
-        for path in self.paths:
-            stat = os.stat(path)
-            content.update(b"%b\0%d\0" % (os.fsencode(path[len(self.root) :]), stat.st_size))
-            times.update(b"%d %d " % (stat.st_mtime_ns, stat.st_ctime_ns))
-        times.update(content.digest())
-        return Signature(content.hexdigest(), times.hexdigest())
-
-
-def digest(domains: Sequence[Domain]) -> str:
-    """Tells these images from others, wherever their folder lies."""
-    return "-".join(domain.signature.content[:16] for domain in domains)
-
-
-def read_domains(data: Path) -> tuple[list[Domain], list[str]]:
+def read_domains(data: Path, as_domainbed: bool = False) -> tuple[list[Domain], list[str]]:
     """The domains and the class names, both sorted. Labels go by name over all domains."""
     if not data.is_dir():
         raise InputError(f"there is no folder {data}")
-    found = {domain: _read_classes(domain) for domain in _subfolders(data)}
-    if not found:
-        raise InputError(f"{data} has no domain folders: it should be DATA/<domain>/<class>/")
-    classes = sorted({name for by_class in found.values() for name in by_class})
-    _refuse_lookalikes(classes)
-    if len(classes) < 2:
-        raise InputError(f"{data} has only the class {classes[0]!r}, and needs at least two")
-    label_of = {name: label for label, name in enumerate(classes)}
-    domains = [
-        Domain(
-            root=str(folder),
-            paths=[path for paths in by_class.values() for path in paths],
-            labels=np.repeat([label_of[c] for c in by_class], [*map(len, by_class.values())]),
-        )
-        for folder, by_class in found.items()
-    ]
-    return domains, classes
+    try:
+        roots = _domain_folders(data)
+        found = {
+            name: (str(root), _read_classes(root, as_domainbed)) for name, root in roots.items()
+        }
+        filled = {name for _, listing in found.values() for name in listing if listing[name]}
+        for root, listing in found.values():
+            if empty := sorted(listing.keys() - filled):
+                raise InputError(f"{Path(root, empty[0])} holds no images: fill it, or remove it")
+        return label_by_name(found, as_domainbed)
+    except InputError as error:
+        raise InputError(_wrong_level(data) or str(error)) from None
 
 
-def find_images(folder: Path) -> Iterator[str]:
-    """Every image at any depth, in the order of torchvision's ImageFolder."""
-    listed = []
-    for parent, folders, files in os.walk(folder, onerror=_raise, followlinks=True):
-        folders[:] = [name for name in folders if not _is_litter(name)]
-        listed.append((parent, files))
-    for parent, files in sorted(listed):
-        yield from (os.path.join(parent, name) for name in sorted(files) if _is_image(name))
+def _domain_folders(data: Path) -> dict[str, Path]:
+    """The folders that hold the class folders. A domain's own archive often adds a level."""
+    children = {domain: subfolders(domain) for domain in subfolders(data)}
+    if not children:
+        raise InputError(f"{data} has no domain folders: it should be {_LAYOUT}")
+    classes = {child.name for below in children.values() if len(below) > 1 for child in below}
+    roots = {}
+    for domain in children:
+        root = domain
+        while (
+            len(below := subfolders(root)) == 1
+            and below[0].name not in classes
+            and (len(children) > 1 or below[0].name == domain.name)
+            and not any(images_in(root))
+            and not any(images_in(below[0]))
+            and not below[0].is_symlink()
+        ):
+            root = below[0]
+        roots[domain.name] = root
+    return roots
 
 
-def _read_classes(domain: Path) -> dict[str, list[str]]:
-    if loose := next(filter(_is_image, sorted(os.listdir(domain))), None):
+def _read_classes(domain: Path, as_domainbed: bool) -> Listing:
+    if not as_domainbed and (loose := next(images_in(domain), None)):
+        raise InputError(f"{loose} is in no class folder: move it into one, or out of the data")
+    extensions = STOCK_EXTENSIONS if as_domainbed else EXTENSIONS
+    listing = {folder.name: list(find_images(folder, extensions)) for folder in subfolders(domain)}
+    if not any(listing.values()):
+        raise InputError(f"{domain} holds no images in class folders: fill it, or move it away")
+    # Classes may keep their images in further folders, but the same ones in each look like classes.
+    further = Counter(name for c, paths in listing.items() for name in _further(domain / c, paths))
+    if len(further) > 1 and max(further.values()) > 1:
         raise InputError(
-            f"{domain / loose} is in no class folder: images go in DATA/<domain>/<class>/, "
-            "so move it, or pass the folder one level up"
+            f"the folders in {domain} each hold the same further folders, such as "
+            f"{further.most_common(1)[0][0]}, so which are the classes is unclear: "
+            f"make it {_LAYOUT}, or list the images in a CSV file"
         )
-    by_class = {folder.name: list(find_images(folder)) for folder in _subfolders(domain)}
-    if not by_class:
-        raise InputError(f"domain folder {domain} has no class folders")
-    for name, paths in by_class.items():
-        if not paths:
-            raise InputError(f"{domain / name} holds no images ({' '.join(EXTENSIONS)})")
-        if not any(os.path.dirname(path) == str(domain / name) for path in paths):
-            raise InputError(
-                f"{domain / name} has its images only in further folders, so it may be a domain "
-                f"and no class: pass {domain} as DATA, or move the images up"
-            )
-    return by_class
+    return listing
 
 
-def _refuse_lookalikes(classes: Sequence[str]) -> None:
-    seen: dict[str, str] = {}
-    for name in classes:
-        key = " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
-        if (other := seen.setdefault(key, name)) != name:
-            raise InputError(f"classes {other!a} and {name!a} look alike: give them one name")
+def _further(folder: Path, paths: Sequence[str]) -> set[str]:
+    """The folders within `folder`, if most of its images lie in them."""
+    steps = [path[len(str(folder)) + 1 :].partition(os.sep) for path in paths]
+    nested = [name for name, separator, _ in steps if separator]
+    return set(nested) if 2 * len(nested) > len(paths) else set()
 
 
-def _subfolders(folder: Path) -> list[Path]:
-    names = sorted(name for name in os.listdir(folder) if not _is_litter(name))
-    return [folder / name for name in names if (folder / name).is_dir()]
+def _wrong_level(data: Path) -> str | None:
+    """The path to use, if most images lie where another folder than `data` would have them."""
+    here, votes = Path(os.path.abspath(data)), Counter[Path]()
+    with suppress(InputError, OSError):
+        for folder in islice(folders_under(here), _FOLDERS_TO_SURVEY):
+            votes[folder.parent.parent] += len(list(images_in(folder)))
+    if not votes.total() or (best := votes.most_common(1)[0][0]) == here:
+        return None
+    if here.is_relative_to(best):
+        return _too_low(data, here, best)
+    rivals = [folder for folder in +votes if folder.parent == best.parent and folder != best]
+    if any(_names_in(best) & _names_in(rival) for rival in rivals):
+        return None  # they are domains with a level too many, and no datasets side by side
+    return f"{data} is too high for {_LAYOUT}: pass {data / best.relative_to(here)} as DATA"
 
 
-def _is_image(name: str) -> bool:
-    return name.lower().endswith(EXTENSIONS) and not _is_litter(name)
+def _too_low(data: Path, here: Path, best: Path) -> str:
+    domain = best / here.relative_to(best).parts[0] if here != best else here
+    one_up = here == domain
+    fault = f"{data} has no domain folders, and looks like one {'domain' if one_up else 'class'}"
+    with suppress(OSError):
+        if any(_names_in(domain) & _names_in(d) for d in subfolders(best) if d != domain):
+            return f"{fault}: pass {best}, {'one level' if one_up else 'two levels'} up, as DATA"
+    return f"{fault}: lay the images out as {_LAYOUT}, even for a single domain"
 
 
-def _is_litter(name: str) -> bool:
-    return name.startswith(".") or name == "__MACOSX"
-
-
-def _raise(error: OSError) -> None:
-    raise error
+def _names_in(folder: Path) -> set[str]:
+    return {child.name for child in subfolders(folder)}

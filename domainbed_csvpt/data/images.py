@@ -10,8 +10,8 @@ from PIL import Image
 from torch import Tensor
 
 from ..encoder import IMAGENET_MEAN, IMAGENET_STD
-from ..errors import InputError
 from .augment import CROP_AREA
+from .decoding import open_image
 
 
 def row_type(size: int) -> np.dtype:
@@ -26,21 +26,15 @@ def row_type(size: int) -> np.dtype:
     )
 
 
-def open_image(path: str) -> Image.Image:
-    try:
-        with Image.open(path) as image:
-            return image.convert("RGB")
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise InputError(f"can't read the image {path}: {error}") from error
-
-
 def plain_pixels(image: Image.Image, size: int) -> NDArray[np.uint8]:
     """As DomainBed evaluates: a square, by the bilinear filter, with no crop."""
     return np.asarray(image.resize((size, size), Image.Resampling.BILINEAR))
 
 
-def decode(path: str, size: int, planes: Sequence[str] = ("plain", "large")) -> NDArray[np.void]:
-    image = open_image(path)
+def decode(
+    path: str, size: int, as_domainbed: bool, planes: Sequence[str] = ("plain", "large")
+) -> NDArray[np.void]:
+    image = open_image(path, as_domainbed)
     row = np.zeros((), row_type(size))
     if "plain" in planes:
         row["plain"] = plain_pixels(image, size)

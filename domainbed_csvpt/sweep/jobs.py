@@ -3,6 +3,8 @@
 import argparse
 import os
 import shlex
+from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -20,13 +22,21 @@ class Job(BaseModel):
     format: int = FORMAT
     args: dict[str, Any]
     directory: str  # where the sweep was launched, which its relative paths start from
+    dataset_folder: str | None = None  # where the dataset is a folder that the user named
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.args["output_dir"]).absolute()
 
     @classmethod
-    def from_command(cls, command: str) -> "Job":
+    def from_command(
+        cls, command: str, folder_of: Callable[[str], str | None] = lambda name: None
+    ) -> "Job":
         words = shlex.split(command)
         if words[1:3] != ["-m", "domainbed.scripts.train"]:
             raise InputError(f"this launcher runs only domainbed.scripts.train, not: {command}")
-        return cls(args=vars(_train_parser().parse_args(words[3:])), directory=os.getcwd())
+        args = vars(_train_parser().parse_args(words[3:]))
+        return cls(args=args, directory=os.getcwd(), dataset_folder=folder_of(args["dataset"]))
 
     @classmethod
     def read(cls, folder: Path) -> "Job":
@@ -44,7 +54,7 @@ class Job(BaseModel):
         return job
 
     def write(self) -> Path:
-        folder = Path(self.args["output_dir"]).absolute()
+        folder = self.folder
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / ".job.lock"):  # two launches can race for one job
             write_json(folder / JOB_FILE, self.model_dump())
@@ -62,6 +72,7 @@ class _Parser(argparse.ArgumentParser):
         raise InputError(f"can't read a job's command: {message}")
 
 
+@cache
 def _train_parser() -> argparse.ArgumentParser:
     """Stock `train` parses under `__main__`, where it can't be called. A test compares the two."""
     parser = _Parser(add_help=False, allow_abbrev=False)

@@ -24,16 +24,23 @@ def job_folders(sweep: Path) -> list[Path]:
         raise InputError(f"there is no folder {sweep}")
     if (sweep / JOB_FILE).exists():
         return [sweep.absolute()]
-    folders = [folder for folder in sorted(sweep.absolute().iterdir()) if _is_job(folder)]
+    # The jobs of a grid lie one level down, in a folder for each point.
+    found = [*sweep.absolute().glob("*"), *sweep.absolute().glob("*=*/*")]
+    folders = sorted(filter(is_job, found))
     if not folders:
         raise InputError(f"{sweep} holds no jobs: pass the --output_dir of a sweep")
     return folders
 
 
+def find_launcher(name: str) -> EngineStarter:
+    if name not in ENGINES:
+        raise InputError(unknown("launcher", name, ENGINES))
+    return ENGINES[name]
+
+
 def run_jobs(folders: Sequence[Path], launcher: str, function: str) -> None:
     """Return once every job is done, by this runner or by another; else list the failures."""
-    if launcher not in ENGINES:
-        raise InputError(unknown("launcher", launcher, ENGINES))
+    start = find_launcher(launcher)
     jobs: dict[str, Job] = {}
     failures: list[Outcome] = []
     for folder in folders:
@@ -43,7 +50,7 @@ def run_jobs(folders: Sequence[Path], launcher: str, function: str) -> None:
             except InputError as error:
                 failures.append(Outcome(str(folder), "failed", str(error)))
     if jobs:
-        failures += _run(jobs, ENGINES[launcher], function)
+        failures += _run(jobs, start, function)
     if failures:
         lines = [f"{len(failures)} of {len(folders)} jobs failed:"]
         for failure in sorted(failures, key=lambda outcome: outcome.folder):
@@ -72,7 +79,7 @@ def _run(jobs: dict[str, Job], start: EngineStarter, function: str) -> list[Outc
     return failures
 
 
-def _is_job(folder: Path) -> bool:
+def is_job(folder: Path) -> bool:
     named_by_domainbed = len(folder.name) == 32 and set(folder.name) <= set("0123456789abcdef")
     has_files = (folder / JOB_FILE).exists() or (folder / RECORDS).exists()
     return folder.is_dir() and (named_by_domainbed or has_files)

@@ -1,7 +1,8 @@
 """Training from a folder of images, without DomainBed."""
 
 import os
-from collections.abc import Mapping
+import sys
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,19 +14,24 @@ from ..backbones import load_backbone
 from ..config import (
     CHECKPOINT_FREQ,
     CLASSES_KEY,
+    DOMAINS_KEY,
     FINGERPRINT_KEY,
     HOLDOUT_FRACTION,
     STEPS,
     Settings,
     parse_settings,
-    unknown,
 )
+from ..data.domains import Domain, digest, sizes_of
+from ..data.faults import files_in_two_domains
 from ..data.feeds import ImageFeed
-from ..data.folders import digest, read_domains
+from ..data.names import find_name
+from ..data.reading import list_data, readable
 from ..data.splits import check_splits, check_test_domains
 from ..errors import InputError
 from ..hardware import default_device
 from ..methods import find_method
+from ..text import visible
+from .confusion import write_confusion
 from .loading import load
 from .loop import Loop, check_same_run, validation_accuracy
 from .plan import Plan
@@ -43,8 +49,9 @@ def fit(
     seed: int = 0,
     **settings: Any,
 ) -> nn.Module:
-    """Train on `data/<domain>/<class>/<images>`, write the run folder `out`, and `load` it.
+    """Train on `data`, write the run folder `out`, and `load` it.
 
+    `data` is a folder, `<domain>/<class>/<images>`, or a CSV file of path, label and domain.
     `test_domain` is scored but never trained on. Further keywords are settings, such as
     `backbone` and `lr`. Called again with the same arguments, it goes on from its last checkpoint.
     """
@@ -74,11 +81,9 @@ def fit_folder(
 ) -> RunFolder:
     build = find_method(algorithm)
     _check_counts({"steps": (steps, 1), "checkpoint_freq": (checkpoint_freq, 1), "seed": (seed, 0)})
-    domains, classes = read_domains(data)
-    sizes = {domain.name: len(domain.paths) for domain in domains}
-    if test_domain is not None and test_domain not in sizes:
-        raise InputError(unknown("test domain", test_domain, sizes))
-    test_envs = [i for i, name in enumerate(sizes) if name == test_domain]
+    domains, classes = list_data(data)
+    names = [domain.name for domain in domains]
+    test_envs = [] if test_domain is None else [find_name("test domain", test_domain, names)]
     check_test_domains(test_envs, len(domains))
     if out.resolve().is_relative_to(data.resolve()):
         raise InputError(f"{out} would be taken for a domain or a class: put it outside {data}")
@@ -86,7 +91,8 @@ def fit_folder(
     backbone = load_backbone(settings.backbone, settings.image_size)
     settings = backbone.resolve(settings.for_algorithm(algorithm)).lasting(steps)
     assert settings.batch_size is not None
-    check_splits(sizes, HOLDOUT_FRACTION, test_envs, settings.batch_size)
+    domains, notes = readable(domains, classes, settings.skip_unreadable)
+    check_splits(sizes_of(domains), HOLDOUT_FRACTION, test_envs, settings.batch_size)
     shared: dict[str, Any] = {
         "steps": steps,
         "checkpoint_freq": checkpoint_freq,
@@ -113,7 +119,7 @@ def fit_folder(
         "task": "domain_generalization",
     }
     hparams = settings.model_dump()
-    hparams |= {CLASSES_KEY: classes, FINGERPRINT_KEY: backbone.fingerprint}
+    hparams |= {CLASSES_KEY: classes, DOMAINS_KEY: names, FINGERPRINT_KEY: backbone.fingerprint}
     header = {"args": args, "hparams": hparams}
 
     run = RunFolder(out)
@@ -122,6 +128,8 @@ def fit_folder(
             check_same_run(run.read_records()[0], header, run)
             return run
         _refuse_foreign_run(out)
+        for note in (*notes, *_leaks(domains)):
+            print(visible(f"csvpt: {note}"), file=sys.stderr)
         feed = ImageFeed(domains, backbone.image_size, default_device())
         torch.default_generator.manual_seed(seed)
         loop = Loop(build(backbone, classes, settings), feed, plan, run, header)
@@ -132,8 +140,18 @@ def fit_folder(
                     loss=f"{record['loss']:.3f}", validation=f"{validation_accuracy(record):.1%}"
                 ),
             )
+        write_confusion(loop, classes)
         run.mark_done()
     return run
+
+
+def _leaks(domains: Sequence[Domain]) -> list[str]:
+    if not (groups := files_in_two_domains(domains)):
+        return []
+    return [
+        f"{len(groups)} of the images are in more than one domain, which flatters the scores, "
+        f"such as {' and '.join(groups[0])}; csvpt doctor lists them all"
+    ]
 
 
 def _check_counts(counts: Mapping[str, tuple[int, int]]) -> None:

@@ -15,6 +15,7 @@ from ..config import ALGORITHM_KEY, CLASSES_KEY, FINGERPRINT_KEY, Settings, pars
 from ..errors import InputError
 from ..methods import METHODS, find_method
 from ..model import Classifier
+from ..text import read_text
 from .run_folder import DESCRIPTION, STOCK_MODEL, TENSORS, check_format, read_torch_file
 
 
@@ -35,22 +36,30 @@ def load(run: str | os.PathLike[str]) -> Classifier:
     It takes RGB images normalised with ImageNet's mean and deviation, as DomainBed's are, and
     gives a logit for each name in `.classes`. `.image_size` is the side that it was trained at.
     """
-    description, tensors, source = _read(Path(run))
+    return load_named(Path(run))[1]
+
+
+def load_named(run: Path, **changes: Any) -> tuple[str, Classifier]:
+    """The algorithm's name and the model, with `changes` to its settings."""
+    description, tensors, source = _read(run)
     build = find_method(description.algorithm)
     known = {k: v for k, v in description.hparams.items() if k in Settings.model_fields}
     # Prediction's length is unknown, so it is not compiled.
-    settings = parse_settings(known | {"compile": False})
+    settings = parse_settings(known | {"compile": False} | changes)
     backbone = load_backbone(settings.backbone, settings.image_size)
     backbone.check_fingerprint(description.backbone_fingerprint)
     with torch.random.fork_rng(devices=[]):
         model = build(backbone, description.classes, settings).model
     expected, found = _shapes(model.state_dict()), _shapes(tensors)
-    if found != expected:
-        raise InputError(f"{source} holds {found}, but this {description.algorithm} has {expected}")
+    if wrong := [
+        name for name in sorted({*found, *expected}) if found.get(name) != expected.get(name)
+    ]:
+        held, needed = ({n: shapes.get(n) for n in wrong[:4]} for shapes in (found, expected))
+        raise InputError(f"{source} holds {held}, but this {description.algorithm} has {needed}")
     if broken := [name for name, tensor in tensors.items() if not tensor.isfinite().all()]:
         raise InputError(f"{source} has values that are not finite in {', '.join(broken)}")
     model.load_state_dict(tensors)
-    return model.eval()
+    return description.algorithm, model.eval()
 
 
 def _read(path: Path) -> tuple[_Description, dict[str, Tensor], Path]:
@@ -70,15 +79,11 @@ def _read(path: Path) -> tuple[_Description, dict[str, Tensor], Path]:
 def _read_run(folder: Path) -> tuple[_Description, dict[str, Tensor]]:
     path = folder / DESCRIPTION
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        text = read_text(path)
         check_format(_Versioned.model_validate_json(text).format, path)
         return _Description.model_validate_json(text), load_file(folder / TENSORS)
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text") from error
     except ValidationError as error:
-        problem = error.errors()[0]
-        cause = ": ".join([*map(str, problem["loc"]), problem["msg"]])
-        raise InputError(f"{path} is damaged: {cause}") from error
+        raise _damaged(path, error) from error
     except (SafetensorError, FileNotFoundError) as error:
         raise InputError(f"{folder / TENSORS} is missing or damaged: {error}") from error
 
@@ -88,15 +93,23 @@ def _read_stock(path: Path) -> tuple[_Description, dict[str, Tensor]]:
     hparams = content.get("model_hparams", {})
     if ALGORITHM_KEY not in hparams:
         raise InputError(f"{path} is not a model of {', '.join(METHODS)}")
-    description = _Description(
-        algorithm=hparams[ALGORITHM_KEY],
-        classes=hparams[CLASSES_KEY],
-        hparams=hparams,
-        backbone_fingerprint=hparams[FINGERPRINT_KEY],
-    )
-    prefix, stored = "method.model.", content["model_dict"]
+    try:
+        description = _Description(
+            algorithm=hparams[ALGORITHM_KEY],
+            classes=hparams.get(CLASSES_KEY),
+            hparams=hparams,
+            backbone_fingerprint=hparams.get(FINGERPRINT_KEY),
+        )
+    except ValidationError as error:
+        raise _damaged(path, error) from error
+    prefix, stored = "method.model.", content.get("model_dict", {})
     tensors = {k.removeprefix(prefix): v for k, v in stored.items() if k.startswith(prefix)}
     return description, tensors
+
+
+def _damaged(path: Path, error: ValidationError) -> InputError:
+    problem = error.errors()[0]
+    return InputError(": ".join([f"{path} is damaged", *map(str, problem["loc"]), problem["msg"]]))
 
 
 def _shapes(tensors: dict[str, Tensor]) -> dict[str, list[int]]:

@@ -1,0 +1,97 @@
+"""Has DomainBed's image-folder datasets list their files as we do, for runs on our backbones."""
+
+import os
+from collections.abc import Sequence
+from functools import partial, wraps
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+from unittest.mock import patch
+
+from torchvision.datasets import ImageFolder
+
+from ..config import DOMAINS_KEY, parse_settings
+from ..data.benchmarks import BENCHMARKS
+from ..data.decoding import open_image
+from ..data.domains import Domain
+from ..data.folders import read_domains
+from ..data.reading import readable
+from ..data.splits import check_test_domains
+from ..errors import InputError
+from ..text import visible
+from .settings import uses_our_backbone
+
+_STOCK_FOLDERS = {*BENCHMARKS, "SVIRO"}
+
+
+class DomainImages(ImageFolder):
+    """An ImageFolder whose files and labels are a `Domain`'s."""
+
+    def __init__(self, domain: Domain, classes: Sequence[str], transform: Any) -> None:
+        self.domain, self.classes = domain, list(classes)
+        self.own_loader = partial(open_image, as_domainbed=domain.as_domainbed)
+        super().__init__(domain.root, transform, loader=self.own_loader)
+
+    def find_classes(self, *_: Any) -> tuple[list[str], dict[str, int]]:
+        return self.classes, {name: label for label, name in enumerate(self.classes)}
+
+    def make_dataset(self, *_: Any, **__: Any) -> list[tuple[str, int]]:
+        return list(zip(self.domain.paths, self.domain.labels.tolist(), strict=True))
+
+
+def wrap_image_folders(datasets: Any) -> None:
+    base = datasets.MultipleEnvironmentImageFolder
+    stock_init = base.__init__
+
+    @wraps(stock_init)
+    def __init__(
+        self: Any,
+        root: Any,
+        test_envs: Sequence[int],
+        augment: bool,
+        hparams: Any,
+        *more: Any,
+        **kw: Any,
+    ) -> None:
+        if not (uses_our_backbone(hparams or {}) or hasattr(self, "csvpt_folder")):
+            return stock_init(self, root, test_envs, augment, hparams, *more, **kw)
+        domains, classes = _read(self, Path(root), hparams)
+        check_test_domains(test_envs, len(domains))
+        # DomainBed's code still chooses the transforms. It counts litter among the domains.
+        listed = sorted(entry.name for entry in os.scandir(root) if entry.is_dir())
+        tests = [listed.index(domains[i].name) for i in test_envs]
+
+        def stand_in(path: str, transform: Any) -> SimpleNamespace:
+            return SimpleNamespace(transform=transform, classes=classes)
+
+        with patch.object(datasets, "ImageFolder", stand_in):
+            stock_init(self, root, tests, augment, hparams, *more, **kw)
+        transforms = [self.datasets[listed.index(domain.name)].transform for domain in domains]
+        self.datasets = list(map(DomainImages, domains, [classes] * len(domains), transforms))
+        hparams[DOMAINS_KEY] = [domain.name for domain in domains]
+        return None
+
+    base.__init__ = __init__
+
+
+def _read(dataset: Any, root: Path, hparams: dict[str, Any]) -> tuple[list[Domain], list[str]]:
+    benchmark = next(
+        (c.__name__ for c in type(dataset).__mro__ if c.__name__ in _STOCK_FOLDERS), None
+    )
+    domains, classes = read_domains(root, as_domainbed=benchmark is not None)
+    if dataset.ENVIRONMENTS and len(domains) > len(dataset.ENVIRONMENTS):
+        raise InputError(
+            f"{type(dataset).__name__} has {len(dataset.ENVIRONMENTS)} domains, but {root} holds "
+            f"{', '.join(domain.name for domain in domains)}: move away what is none"
+        )
+    for domain in domains if benchmark else ():
+        if lacking := sorted({*classes} - {classes[label] for label in {*domain.labels.tolist()}}):
+            raise InputError(
+                f"{domain.root} lacks the class folders {lacking} that other domains have, so this "
+                f"is not {benchmark}: mend it, or give it a name of its own with CSVPT_DATASETS"
+            )
+    settings = parse_settings({"skip_unreadable": hparams.get("skip_unreadable", False)})
+    domains, notes = readable(domains, classes, settings.skip_unreadable)
+    for note in notes:
+        print(visible(f"domainbed-csvpt: {note}"))
+    return domains, classes

@@ -1,0 +1,72 @@
+"""Users' own folders as DomainBed datasets: `CSVPT_DATASETS=Name=folder`, or a sweep file's."""
+
+import os
+import re
+from collections.abc import Sequence
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from ..config import CHECKPOINT_FREQ
+from ..data.folders import read_domains
+from ..data.listing import subfolders
+from ..errors import InputError
+
+_NAME = r"\w[\w.+-]*"
+
+
+class _DomainNames:
+    """Lists the folder only when asked, so that a missing one troubles no other dataset."""
+
+    def __get__(self, _: object, dataset_class: Any) -> list[str]:
+        folder = Path(dataset_class.csvpt_folder)
+        if not folder.is_dir():
+            raise InputError(f"dataset {dataset_class.__name__}: there is no folder {folder}")
+        if len(names := [domain.name for domain in subfolders(folder)]) < 2:
+            read_domains(folder)  # it names the path to use, if there is one
+            raise InputError(f"{folder} has one domain, and DomainBed needs another to leave out")
+        return names
+
+
+def register_from_environment() -> None:
+    text = os.environ.get("CSVPT_DATASETS", "").strip().rstrip(",;:")
+    folders: dict[str, str] = {}
+    for entry in filter(None, re.split(rf"[,;:\n]\s*(?={_NAME}\s*=)", text)):
+        name, _, folder = (part.strip() for part in entry.partition("="))
+        if not folder or folders.setdefault(name, folder) != folder:
+            raise InputError(
+                f"CSVPT_DATASETS is {text!r}, but should give each name one folder: "
+                "Name=folder, or Name=folder,Other=folder"
+            )
+    for name, folder in folders.items():
+        register_dataset(name, folder)
+
+
+def register_dataset(name: str, folder: str) -> None:
+    datasets = import_module("domainbed.datasets")
+    if not re.fullmatch(_NAME, name):
+        raise InputError(f"{name!r} can't name a dataset: use letters, digits, _ and -")
+    if hasattr(datasets, name) and folder_of(name) is None:
+        raise InputError(f"DomainBed has {name} itself: give {folder} another name")
+    base = datasets.MultipleEnvironmentImageFolder
+
+    def __init__(
+        self: Any, root: object, test_envs: Sequence[int], hparams: dict[str, Any]
+    ) -> None:
+        base.__init__(self, self.csvpt_folder, test_envs, hparams["data_augmentation"], hparams)
+
+    members = {
+        "__init__": __init__,
+        "__module__": datasets.__name__,
+        "CHECKPOINT_FREQ": CHECKPOINT_FREQ,
+        "ENVIRONMENTS": _DomainNames(),
+        "csvpt_folder": os.path.abspath(os.path.expanduser(folder)),
+    }
+    setattr(datasets, name, type(name, (base,), members))
+    if name not in datasets.DATASETS:
+        datasets.DATASETS.append(name)
+
+
+def folder_of(name: str) -> str | None:
+    """None for a dataset of DomainBed's own."""
+    return getattr(vars(import_module("domainbed.datasets")).get(name), "csvpt_folder", None)

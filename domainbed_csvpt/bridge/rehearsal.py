@@ -1,0 +1,120 @@
+"""Tries a sweep's settings, weights and data as its jobs will, and times a step of each kind."""
+
+import io
+import sys
+import time
+from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from domainbed import algorithms
+
+from ..config import ALGORITHM_KEY, EVAL_BATCH_SIZE
+from ..data.splits import check_splits
+from ..errors import InputError, describe
+from ..hardware import default_device
+from ..sweep.jobs import Job
+from ..training.plan import Plan
+from .job import job_hparams, job_plan, open_dataset
+from .settings import resolve, uses_our_backbone
+
+_LONG_SECONDS = 1.0  # work that takes longer is not repeated to time it warm
+
+
+@dataclass(frozen=True)
+class Trial:
+    """What a job would work with."""
+
+    dataset: Any
+    hparams: dict[str, Any]
+    plan: Plan
+
+    @property
+    def sizes(self) -> list[int]:
+        return [len(domain) for domain in self.dataset]
+
+
+class Rehearsal:
+    def __init__(self, jobs: Sequence[Job]) -> None:
+        """Raises the error that a job would begin with."""
+        self.datasets: dict[str, Any] = {}
+        self._opened: dict[tuple[Any, ...], Any] = {}
+        self._rates: dict[tuple[str, str], tuple[float, float]] = {}
+        self._trials = {job.folder: self._try(job) for job in jobs}
+
+    def seconds(self, job: Job) -> float:
+        """The time of the job's steps and evaluations on this device, uncompiled."""
+        trial = self._trials[job.folder]
+        plan, sizes = trial.plan, trial.sizes
+        kind = job.args["algorithm"], job.args["hparams"]
+        if kind not in self._rates:
+            self._rates[kind] = _seconds_an_image(job, trial)
+        training, scoring = self._rates[kind]
+        trained = plan.steps * plan.batch_size * (len(sizes) - len(plan.test_envs))
+        scored = sum(
+            size if i in plan.test_envs else int(size * plan.holdout_fraction)
+            for i, size in enumerate(sizes)
+        )
+        checkpoints = len({*range(0, plan.steps, plan.checkpoint_freq), plan.steps - 1})
+        return trained * training + checkpoints * scored * scoring
+
+    def _try(self, job: Job) -> Trial:
+        name, hparams = job.args["dataset"], job_hparams(job.args)
+        if ours := uses_our_backbone(hparams):
+            resolve(hparams)
+        # Listing a dataset takes long, and depends on no more than this.
+        key = name, ours, hparams.get("image_size"), hparams.get("skip_unreadable")
+        if key not in self._opened:
+            try:
+                with redirect_stdout(sys.stderr):
+                    self._opened[key] = self.datasets[name] = open_dataset(job, dict(hparams))
+            except (OSError, RuntimeError) as error:
+                raise InputError(f"can't read the dataset {name}: {describe(error)}") from error
+        dataset = self._opened[key]
+        if len(dataset) != len(dataset.ENVIRONMENTS):
+            raise InputError(
+                f"{name} has {len(dataset.ENVIRONMENTS)} domains, and its folder "
+                f"{len(dataset)}: run csvpt doctor on it"
+            )
+        trial = Trial(dataset, hparams, job_plan(job.args, hparams, dataset))
+        sizes = {
+            f"{n} of {name}": size
+            for n, size in zip(dataset.ENVIRONMENTS, trial.sizes, strict=True)
+        }
+        check_splits(
+            sizes, trial.plan.holdout_fraction, trial.plan.test_envs, hparams["batch_size"]
+        )
+        return trial
+
+
+def _seconds_an_image(job: Job, trial: Trial) -> tuple[float, float]:
+    """In training and in evaluation."""
+    dataset, size, device = trial.dataset, trial.plan.batch_size, default_device()
+    sources = len(dataset) - len(trial.plan.test_envs)
+    hparams = trial.hparams | ({"compile": False} if ALGORITHM_KEY in trial.hparams else {})
+    build = algorithms.get_algorithm_class(job.args["algorithm"])
+    with redirect_stdout(io.StringIO()):
+        algorithm = build(dataset.input_shape, dataset.num_classes, sources, hparams).to(device)
+    labels = torch.arange(size, device=device) % dataset.num_classes
+    batches = [(x, labels) for x in torch.randn(sources, size, *dataset.input_shape, device=device)]
+    step = _time(lambda: algorithm.update(batches), device)
+    images = torch.randn(EVAL_BATCH_SIZE, *dataset.input_shape, device=device)
+    with torch.no_grad():
+        evaluation = _time(lambda: algorithm.eval().predict(images), device)
+    return step / (sources * size), evaluation / EVAL_BATCH_SIZE
+
+
+def _time(work: Callable[[], object], device: torch.device) -> float:
+    def once() -> float:
+        began = time.perf_counter()
+        work()
+        if device.type != "cpu":
+            torch.accelerator.synchronize()
+        return time.perf_counter() - began
+
+    first = once()
+    if first > _LONG_SECONDS and device.type == "cpu":
+        return first
+    return (once() + once()) / 2  # two, because some algorithms alternate two kinds of step

@@ -1,0 +1,91 @@
+"""What the paper's five datasets hold, and how a copy differs from that."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    name: str  # DomainBed's
+    folder: str  # under --data_dir
+    sizes: Mapping[str, int]  # images by domain folder, in DomainBed's order
+    n_classes: int
+    classes: Sequence[str] = ()  # where the list is short
+    other_sizes: Mapping[str, int] = field(default_factory=dict)  # of a second edition in use
+    note: str = ""
+
+    def is_whole(self, sizes: Mapping[str, int]) -> bool:
+        return sizes in (self.sizes, self.other_sizes)
+
+    def differences(self, sizes: Mapping[str, int], classes: Sequence[str]) -> list[str]:
+        found = _compare("domains", list(sizes), list(self.sizes))
+        if self.classes:
+            found += _compare("classes", classes, self.classes)
+        elif len(classes) != self.n_classes:
+            found.append(f"it has {len(classes)} classes, not {self.n_classes}")
+        if not self.is_whole(sizes):
+            found += [
+                f"{name} has {sizes[name]:,} images, not {size:,}"
+                for name, size in self.sizes.items()
+                if sizes.get(name, size) != size
+            ]
+        return found
+
+
+def _compare(what: str, found: Sequence[str], expected: Sequence[str]) -> list[str]:
+    lacking, extra = sorted({*expected} - {*found}), sorted({*found} - {*expected})
+    return [
+        f"it {verb} {what} {', '.join(names)}"
+        for verb, names in (("lacks the", lacking), ("has the extra", extra))
+        if names
+    ]
+
+
+_ALL = (
+    Benchmark(
+        "PACS",
+        "PACS",
+        {"art_painting": 2048, "cartoon": 2344, "photo": 1670, "sketch": 3929},
+        7,
+        ("dog", "elephant", "giraffe", "guitar", "horse", "house", "person"),
+    ),
+    Benchmark(
+        "VLCS",
+        "VLCS",
+        {"Caltech101": 1415, "LabelMe": 2656, "SUN09": 3282, "VOC2007": 3376},
+        5,
+        ("bird", "car", "chair", "dog", "person"),
+    ),
+    Benchmark(
+        "OfficeHome",
+        "office_home",
+        {"Art": 2427, "Clipart": 4365, "Product": 4439, "Real World": 4357},
+        65,
+    ),
+    Benchmark(
+        "TerraIncognita",
+        "terra_incognita",
+        {"location_100": 4741, "location_38": 9736, "location_43": 3970, "location_46": 5883},
+        10,
+        (
+            *("bird", "bobcat", "cat", "coyote", "dog"),
+            *("empty", "opossum", "rabbit", "raccoon", "squirrel"),
+        ),
+        {"location_100": 4879, "location_38": 9767, "location_43": 4020, "location_46": 6122},
+        "DomainBed's script gives 24,330 images, and the papers say 24,788",
+    ),
+    Benchmark(
+        "DomainNet",
+        "domain_net",
+        {
+            "clipart": 48129,
+            "infograph": 51605,
+            "painting": 72266,
+            "quickdraw": 172500,
+            "real": 172947,
+            "sketch": 69128,
+        },
+        345,
+    ),
+)
+BENCHMARKS = {benchmark.name: benchmark for benchmark in _ALL}

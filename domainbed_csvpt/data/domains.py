@@ -1,0 +1,90 @@
+"""A domain's images and labels, wherever their list came from."""
+
+import hashlib
+import os
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from ..errors import InputError
+from .names import check_names
+from .splits import Indices
+
+Listing = Mapping[str, Sequence[str]]  # a domain's image files, by class
+
+
+@dataclass(frozen=True)
+class Signature:
+    content: str  # of names, labels and sizes: the same for a copy of the folder
+    state: str  # of the files' times as well: it changes whenever a file is written
+
+
+@dataclass(frozen=True)
+class Domain:
+    name: str
+    root: str
+    paths: Sequence[str]
+    labels: Indices
+    as_domainbed: bool = False  # its files are decoded as DomainBed does, not as a person sees them
+
+    @cached_property
+    def signature(self) -> Signature:
+        content, times = hashlib.sha256(self.labels.tobytes()), hashlib.sha256()
+        for path in self.paths:
+            stat = os.stat(path) if os.path.exists(path) else os.lstat(path)  # a broken link
+            content.update(b"%b\0%d\0" % (os.fsencode(path.removeprefix(self.root)), stat.st_size))
+            times.update(b"%d %d " % (stat.st_mtime_ns, stat.st_ctime_ns))
+        times.update(content.digest() + bytes([self.as_domainbed]))
+        return Signature(content.hexdigest(), times.hexdigest())
+
+    @property
+    def place(self) -> str:
+        """Stays the same while the files change."""
+        where = os.path.realpath(self.root), self.name, self.as_domainbed
+        return hashlib.sha256(ascii(where).encode()).hexdigest()[:16]
+
+    def without(self, paths: Collection[str]) -> "Domain":
+        kept = [i for i, path in enumerate(self.paths) if path not in paths]
+        if len(kept) == len(self.paths):
+            return self
+        return replace(self, paths=[self.paths[i] for i in kept], labels=self.labels[kept])
+
+
+def digest(domains: Sequence[Domain]) -> str:
+    """Tells these images from others, wherever their folder lies."""
+    return "-".join(domain.signature.content[:16] for domain in domains)
+
+
+def sizes_of(domains: Sequence[Domain]) -> dict[str, int]:
+    return {domain.name: len(domain.paths) for domain in domains}
+
+
+def label_by_name(
+    found: Mapping[str, tuple[str, Listing]], as_domainbed: bool = False
+) -> tuple[list[Domain], list[str]]:
+    """Each domain's root and files, by its name -> the domains and the class names, both sorted."""
+    held = {name: {c for c in listing if listing[c]} for name, (_, listing) in found.items()}
+    check_names("domains", [found.keys()])
+    check_names("classes", list(held.values()))
+    classes = sorted(set().union(*held.values()))
+    if len(classes) < 2:
+        raise InputError(f"there is only the class {classes[0]!r}, and a classifier needs two")
+    for name, own in held.items():
+        if len(held) > 1 and all(own.isdisjoint(held[other]) for other in held if other != name):
+            raise InputError(
+                f"domain {name} shares no class with another domain (it has "
+                f"{', '.join(sorted(own)[:5])}): name its classes as they do, or take it out"
+            )
+    domains = [
+        Domain(
+            name=name,
+            root=root,
+            paths=[path for c in classes for path in listing.get(c, ())],
+            labels=np.repeat(range(len(classes)), [len(listing.get(c, ())) for c in classes]),
+            as_domainbed=as_domainbed,
+        )
+        for name, (root, listing) in sorted(found.items())
+    ]
+    return domains, classes

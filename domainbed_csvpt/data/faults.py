@@ -1,0 +1,85 @@
+"""What can be wrong with a well laid out dataset: bad files, lacking classes and leaks."""
+
+import hashlib
+import json
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+
+import numpy as np
+from tqdm import tqdm
+
+from ..errors import InputError
+from ..hardware import usable_cores
+from .cache import ImageCache
+from .decoding import open_image, refusing_truncated_files
+from .domains import Domain
+
+_CHUNK = 1024
+
+
+def unreadable_images(domains: Sequence[Domain]) -> dict[str, str]:
+    """The cause for each, by its path. What was sound is not read again until a file changes."""
+    cache = ImageCache.from_environment()
+    causes: dict[str, str] = {}
+    for domain in domains:
+        memo = cache.folder / f"csvpt-checked-1-{domain.place}.json"
+        suspects: Sequence[int] = range(len(domain.paths))
+        with suppress(OSError, ValueError, KeyError):
+            if cache.limit:
+                suspects = json.loads(memo.read_bytes())[domain.signature.state]
+        found = _try_reading(domain, suspects)
+        causes |= {domain.paths[i]: cause for i, cause in found.items()}
+        if cache.limit and len(found) < len(suspects):
+            with suppress(OSError):  # it only saves time
+                cache.folder.mkdir(parents=True, exist_ok=True)
+                memo.write_text(json.dumps({domain.signature.state: list(found)}))
+    return causes
+
+
+def lacking_classes(domains: Sequence[Domain], classes: Sequence[str]) -> Iterator[str]:
+    for domain in domains:
+        counts = np.bincount(domain.labels, minlength=len(classes))
+        if lacking := [name for name, count in zip(classes, counts, strict=True) if not count]:
+            yield f"domain {domain.name} has no images of {', '.join(lacking)}"
+
+
+def files_in_two_domains(domains: Sequence[Domain]) -> list[list[str]]:
+    """Groups of files with the same bytes. Only files of the same size are read."""
+    by_size = defaultdict(list)
+    for domain in domains:
+        for path in domain.paths:
+            by_size[os.path.getsize(path)].append((domain.name, path))
+    by_content = defaultdict(list)
+    for files in filter(_spans_domains, by_size.values()):
+        for name, path in files:
+            with open(path, "rb") as file:
+                by_content[hashlib.file_digest(file, "sha256").digest()].append((name, path))
+    return [[path for _, path in files] for files in by_content.values() if _spans_domains(files)]
+
+
+def _spans_domains(files: Sequence[tuple[str, str]]) -> bool:
+    return len({name for name, _ in files}) > 1
+
+
+def _try_reading(domain: Domain, indices: Sequence[int]) -> dict[int, str]:
+    causes: dict[int, str] = {}
+    bar = tqdm(desc=f"Checking {domain.name}", total=len(indices), delay=3, leave=False)
+    with refusing_truncated_files(), ThreadPoolExecutor(usable_cores()) as pool, bar:
+        for start in range(0, len(indices), _CHUNK):
+            chunk = indices[start : start + _CHUNK]
+            found = zip(chunk, pool.map(partial(_cause, domain), chunk), strict=True)
+            causes |= {i: cause for i, cause in found if cause}
+            bar.update(len(chunk))
+    return causes
+
+
+def _cause(domain: Domain, index: int) -> str | None:
+    try:
+        open_image(domain.paths[index], domain.as_domainbed, glance=True)
+    except InputError as error:
+        return str(error)
+    return None

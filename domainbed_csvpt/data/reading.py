@@ -1,0 +1,47 @@
+"""A folder or a CSV file -> domains whose every image can be read."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..errors import InputError
+from .benchmarks import BENCHMARKS
+from .domains import Domain, sizes_of
+from .faults import lacking_classes, unreadable_images
+from .folders import read_domains
+from .table import read_table
+
+_ARCHIVES = (".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".7z", ".rar")
+_WORKBOOKS = (".xlsx", ".xls", ".ods", ".numbers")
+
+
+def list_data(data: Path) -> tuple[list[Domain], list[str]]:
+    """What a user's DATA holds. A whole benchmark is read as DomainBed reads it."""
+    if data.is_file():
+        if data.suffix.lower() in _ARCHIVES:
+            raise InputError(f"{data} is an archive: unpack it, and pass its folder")
+        if data.suffix.lower() in _WORKBOOKS:
+            raise InputError(f"{data} is a workbook: save it as UTF-8 CSV")
+        return read_table(data)
+    if not data.exists():
+        raise InputError(f"there is no folder or CSV file {data}")
+    domains, classes = read_domains(data)
+    if any(benchmark.is_whole(sizes_of(domains)) for benchmark in BENCHMARKS.values()):
+        return read_domains(data, as_domainbed=True)
+    return domains, classes
+
+
+def readable(
+    domains: Sequence[Domain], classes: Sequence[str], skip_unreadable: bool
+) -> tuple[list[Domain], list[str]]:
+    """The domains to train on, and what their user should be told of them."""
+    causes = unreadable_images(domains)
+    if causes and not skip_unreadable:
+        raise InputError(
+            f"{'; '.join(causes.values())}. Mend or remove {'them' if len(causes) > 1 else 'it'}, "
+            "or set skip_unreadable=true"
+        )
+    kept = [domain.without(causes) for domain in domains]
+    return kept, [
+        *(f"skipped: {cause}" for cause in causes.values()),
+        *lacking_classes(kept, classes),
+    ]

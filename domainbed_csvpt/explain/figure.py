@@ -1,0 +1,100 @@
+"""The paper's Figure 4: images, each model's rollout over them, and the prompts' share."""
+
+import textwrap
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from ..backbones import Backbone
+from ..data.images import normalise, plain_pixels, to_floats
+from ..model import Classifier
+from ..plots import new_figure, render
+from ..text import visible
+from .attention import Attention, attention_of
+
+_SHOWN_SIZE = 224
+
+
+@dataclass(frozen=True)
+class Column:
+    title: str
+    attention: list[Attention]  # for each image
+    captions: list[str]
+    has_prompts: bool = False
+
+    def prompt_share(self) -> Tensor:
+        """1 - λ as [layers, context tokens], averaged over the images and the heads."""
+        return 1 - torch.stack([a.context_share() for a in self.attention]).mean((0, 2))
+
+
+@torch.no_grad()
+def columns_for(
+    models: Sequence[tuple[str, Classifier]], images: Sequence[Image.Image]
+) -> list[Column]:
+    """One for each pretrained backbone, and then one for each named model."""
+    pretrained: dict[tuple[str, int], Column] = {}
+    columns = []
+    for title, model in models:
+        backbone: Backbone = model._backbone
+        pixels = np.stack([plain_pixels(image, model.image_size) for image in images])
+        batch = normalise(to_floats(torch.from_numpy(pixels)))
+        if (key := (backbone.fingerprint, backbone.image_size)) not in pretrained:
+            attention = [attention_of(backbone, None, x) for x in batch]
+            name = f"pretrained\n{backbone.name}, {backbone.image_size} px"
+            pretrained[key] = Column(name, attention, [""] * len(images))
+        chances, labels = model(batch).softmax(1).max(1)
+        captions = [f"{model.classes[i]} {p:.0%}" for i, p in zip(labels, chances, strict=True)]
+        attention = [attention_of(model._trained_backbone(), model.prompts, x) for x in batch]
+        columns.append(Column(title, attention, captions, model.prompts is not None))
+    return [*pretrained.values(), *columns]
+
+
+def draw(images: Sequence[Image.Image], columns: Sequence[Column], suffix: str) -> bytes:
+    prompted = [column for column in columns if column.has_prompts]
+    heights = [0.6 + 2.0 * len(images), *([2.4] if prompted else [])]
+    with new_figure(2.0 * (1 + len(columns)), sum(heights)) as figure:
+        top, *bottom = figure.subfigures(len(heights), 1, height_ratios=heights, squeeze=False).flat
+        grid = top.subplots(len(images), 1 + len(columns), squeeze=False)
+        for number, (image, line) in enumerate(zip(images, grid, strict=True)):
+            pixels = plain_pixels(image, _SHOWN_SIZE)
+            line[0].imshow(pixels)
+            for column, axes in zip(columns, line[1:], strict=True):
+                _draw_rollout(axes, pixels, column.attention[number].rollout())
+                axes.set_xlabel(_wrap(column.captions[number]))
+        for axes in grid.flat:
+            axes.set(xticks=[], yticks=[])
+        for axes, title in zip(grid[0], ["image", *(c.title for c in columns)], strict=True):
+            axes.set_title(_wrap(title), fontsize=8)
+        if prompted:
+            _draw_shares(bottom[0], prompted)
+        return render(figure, suffix)
+
+
+def _draw_rollout(axes: Any, pixels: np.ndarray, rollout: Tensor) -> None:
+    axes.imshow(pixels.mean(axis=2), cmap="gray", vmin=0, vmax=255)
+    box = (-0.5, _SHOWN_SIZE - 0.5, _SHOWN_SIZE - 0.5, -0.5)
+    axes.imshow(rollout.numpy(), cmap="inferno", alpha=0.65, extent=box, interpolation="bicubic")
+
+
+def _draw_shares(figure: Any, columns: Sequence[Column]) -> None:
+    left, right = figure.subplots(1, 2, sharey=True)
+    for column in columns:
+        share = 100 * column.prompt_share()
+        layers = range(1, len(share) + 1)
+        left.plot(layers, share[:, 0].numpy(), marker="o", markersize=3)
+        right.plot(layers, share.mean(1).numpy(), marker="o", markersize=3)
+    for axes, title in ((left, "from the class token"), (right, "from all context tokens")):
+        axes.set(title=title, xlabel="layer", ylim=(0, None))
+        axes.locator_params(axis="x", integer=True)
+        axes.grid(alpha=0.3)
+    left.set_ylabel("attention to prompts, 1 - λ (%)")
+    right.legend(right.lines, [visible(" ".join(c.title.split())) for c in columns], fontsize=7)
+
+
+def _wrap(text: str) -> str:
+    return "\n".join(textwrap.fill(visible(line), 26) for line in text.splitlines())

@@ -1,0 +1,1 @@
+"""Any DomainBed sweep folder -> tables, paired differences and figures."""

@@ -1,0 +1,142 @@
+"""All that a report says, before it takes any format."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..config import ALGORITHM_KEY, DOMAINS_KEY, Settings, unknown
+from ..data.benchmarks import BENCHMARKS
+from ..errors import InputError
+from ..training.run_folder import DESCRIPTION, STOCK_MODEL
+from .conditions import differing
+from .runs import LeftOut, Run, read_runs
+from .scores import Difference, Row, Scores, paired_difference, score_rows, sort_into_rows
+from .selection import RULES, Choice
+
+AVERAGE = "average"
+# The order of the paper's tables. Other algorithms come first.
+_ORDER = ["ERM", "DANN", "CORAL", "MIRO", "LinearProbe"]
+_ORDER += [name + depth for depth in ("Shallow", "") for name in ("VPT", "SVPT", "CSVPT")]
+_USUAL_PAIRS = [("CSVPT", "VPT"), ("CSVPTShallow", "VPTShallow")]
+
+
+@dataclass(frozen=True)
+class Report:
+    sweep: Path
+    domains: dict[str, list[str]]  # by dataset
+    rows: list[Row]
+    rules: list[str]
+    scores: Scores
+    pairs: list[tuple[Row, Row]]
+    left_out: list[LeftOut]
+
+    def difference(
+        self, pair: tuple[Row, Row], rule: str, dataset: str | None, domain: int | None
+    ) -> Difference | None:
+        first, second = (self.scores.get((row, rule, dataset, domain)) for row in pair)
+        return paired_difference(first, second) if first and second else None
+
+    def searched(self, row: Row, choice: Choice) -> dict[str, Any]:
+        """The chosen run's learning rates, and its other settings that the search varied."""
+        hparams = choice.run.hparams
+        rivals = [run for run in row.runs if run.args["dataset"] == choice.run.args["dataset"]]
+        keys = differing(run.hparams for run in rivals) - {"total_steps", "backbone", DOMAINS_KEY}
+        keys |= {"lr_g", "lr_d"} if "lr_g" in hparams else {"lr"}
+        if ALGORITHM_KEY in hparams:  # the inherited keys are drawn too, to no effect
+            keys &= Settings.model_fields.keys()
+        return {key: hparams[key] for key in sorted(keys & hparams.keys())}
+
+
+def build_report(
+    sweep: Path,
+    *,
+    rules: Sequence[str] = (),
+    compare: tuple[str, str] | None = None,
+    stock_names: Callable[[str], Sequence[str]] = lambda dataset: (),
+) -> Report:
+    """`stock_names` gives DomainBed's names for a dataset's domains, where the runs hold none."""
+    if strays := [rule for rule in rules if rule not in RULES]:
+        raise InputError(unknown("selection rule", strays[0], RULES))
+    runs, left_out = read_runs(sweep)
+    rows, repeats = sort_into_rows(runs)
+    rows.sort(key=_row_order)
+    order = [*BENCHMARKS, *sorted({run.args["dataset"] for run in runs} - {*BENCHMARKS})]
+    by_dataset = {name: [run for run in runs if run.args["dataset"] == name] for name in order}
+    domains = {name: _domain_names(own, stock_names) for name, own in by_dataset.items() if own}
+    scores = score_rows(rows, rules or [*RULES], {name: len(d) for name, d in domains.items()})
+    found = [rule for rule in RULES if any(rule == place[1] for place in scores)]
+    if scores or not rules:
+        rules = found
+    return Report(
+        sweep, domains, rows, [*rules], scores, [*_pairs(rows, compare)], left_out + repeats
+    )
+
+
+def stored_step(run: Run) -> int | None:
+    """The step of the model that the run's folder holds."""
+    if "step" in (description := _description(run)):
+        return description["step"]
+    return run.records[-1]["step"] if (run.folder / STOCK_MODEL).exists() else None
+
+
+def _description(run: Run) -> dict[str, Any]:
+    with suppress(OSError, ValueError, TypeError):
+        return dict(json.loads((run.folder / DESCRIPTION).read_bytes()))
+    return {}
+
+
+def _domain_names(runs: Sequence[Run], stock_names: Callable[[str], Sequence[str]]) -> list[str]:
+    dataset = runs[0].args["dataset"]
+    named = {tuple(run.hparams.get(DOMAINS_KEY, ())) for run in runs} - {()}
+    if len(counts := {run.n_domains for run in runs}) > 1 or len(named) > 1:
+        raise InputError(
+            f"the runs on {dataset} have unlike domains, so they are of two datasets: "
+            "report each one's folder by itself"
+        )
+    [count] = counts
+    known = BENCHMARKS[dataset].sizes if dataset in BENCHMARKS else ()
+    stored = [name for name in _description(runs[0]).get("domains", ()) if name != "number 0"]
+    for names in (*named, stored, known):
+        if len(names) == count:
+            return list(names)
+    letters = stock_names(dataset)
+    return list(letters) if len(letters) == count else [f"env{i}" for i in range(count)]
+
+
+def _row_order(row: Row) -> tuple[Any, ...]:
+    rank = _ORDER.index(row.algorithm) if row.algorithm in _ORDER else -1
+    label = sorted(row.label.items())
+    return (
+        rank,
+        row.algorithm,
+        [(k, v if isinstance(v, int | float) else 0, str(v)) for k, v in label],
+    )
+
+
+def _pairs(rows: Sequence[Row], compare: tuple[str, str] | None) -> Iterator[tuple[Row, Row]]:
+    names = list(dict.fromkeys(row.algorithm for row in rows))
+    if rows and (strays := [name for name in compare or () if name not in names]):
+        raise InputError(unknown("algorithm with finished runs", strays[0], names))
+    wanted = [compare] if compare else [(names[1], names[0])] if len(names) == 2 else _USUAL_PAIRS
+    for pair in wanted:
+        firsts, seconds = ([row for row in rows if row.algorithm == name] for name in pair)
+        # Rows are paired where all that both are labelled by agrees, or where there is no choice.
+        alike = [
+            (a, b)
+            for a in firsts
+            for b in seconds
+            if a is not b
+            and a.conditions["holdout_fraction"] == b.conditions["holdout_fraction"]
+            and (len(firsts) == len(seconds) == 1 or not _disagree(a, b))
+        ]
+        if compare and rows and not alike:
+            raise InputError(f"{' and '.join(compare)} have no runs under the same conditions")
+        yield from alike
+
+
+def _disagree(a: Row, b: Row) -> bool:
+    keys = {*a.label, *b.label} & a.conditions.keys() & b.conditions.keys()
+    return any(a.conditions[key] != b.conditions[key] for key in keys)

@@ -1,0 +1,93 @@
+"""Accuracy against a setting that a sweep varied, as in the paper's Figures 2 and 3."""
+
+import textwrap
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+from urllib.parse import quote
+
+from ..plots import new_figure, render
+from ..text import visible
+from .contents import Report
+from .scores import Row
+from .tables import setup_note
+
+_AXES = {"holdout_fraction": "holdout fraction", "n_prompts": "number of prompts N"}
+_MARKERS = "os^Dv<>"
+_PANELS_A_ROW = 4
+
+
+def draw_figures(report: Report) -> dict[str, bytes]:
+    """By file name, as PNG and as PDF, under the report's first selection rule."""
+    files = {}
+    for dataset in report.domains:
+        for key, curves in _curves(report):
+            panels = _panels(report, dataset, key, [row for c in curves.values() for row in c])
+            if not panels:
+                continue
+            columns = min(len(panels), _PANELS_A_ROW)
+            lines = -(-len(panels) // columns)
+            width = max(5.5, 3.0 * columns)
+            with new_figure(width, 0.9 + 2.7 * lines) as figure:
+                for number, domain in enumerate(panels, 1):
+                    axes = figure.add_subplot(lines, columns, number)
+                    _draw_panel(axes, report, dataset, domain, key, curves)
+                title = f"{dataset}, {report.rules[0]} selection. {setup_note(report, dataset)}"
+                figure.suptitle(textwrap.fill(visible(title), int(14 * width)), fontsize=9)
+                for suffix in ("png", "pdf"):
+                    files[f"{quote(f'{dataset}-{key}', safe='')}.{suffix}"] = render(figure, suffix)
+    return files
+
+
+def _curves(report: Report) -> Iterator[tuple[str, dict[str, list[Row]]]]:
+    """For each number that varies: the rows that differ in nothing else, by their common name."""
+    numeric = {k for row in report.rows for k, v in row.label.items() if type(v) in (int, float)}
+    for key in sorted(numeric):
+        curves = defaultdict(list)
+        for row in report.rows:
+            if type(row.label.get(key)) in (int, float):
+                others = {k: v for k, v in row.label.items() if k != key}
+                curves[str(Row(row.algorithm, others, {}))].append(row)
+        if lines := {name: rows for name, rows in curves.items() if len(rows) > 1}:
+            yield key, lines
+
+
+def _panels(report: Report, dataset: str, key: str, rows: Sequence[Row]) -> Sequence[int | None]:
+    scored = {
+        domain
+        for row, rule, name, domain in report.scores
+        if row in rows and (rule, name) == (report.rules[0], dataset)
+    }
+    if key == "holdout_fraction" and None in scored:
+        return [None]  # Figure 2 shows the average, and Figure 3 each domain
+    return sorted(domain for domain in scored if domain is not None)
+
+
+def _draw_panel(
+    axes: Any,
+    report: Report,
+    dataset: str,
+    domain: int | None,
+    key: str,
+    curves: dict[str, list[Row]],
+) -> None:
+    lines, ticks = [], set()
+    for number, rows in enumerate(curves.values()):
+        scores = {
+            r.label[key]: report.scores.get((r, report.rules[0], dataset, domain)) for r in rows
+        }
+        x = sorted(scores)
+        y = [100 * s.mean if s else float("nan") for s in map(scores.get, x)]
+        errors = [100 * s.error if s and s.error else 0 for s in map(scores.get, x)]
+        style = {"marker": _MARKERS[number % len(_MARKERS)], "markersize": 4, "capsize": 2}
+        lines.append(axes.errorbar(x, y, errors if any(errors) else None, **style))
+        ticks |= set(x)
+    if min(ticks) > 0 and max(ticks) >= 50 * min(ticks):
+        axes.set_xscale("log")
+    axes.set_xticks(sorted(ticks), [f"{tick:g}" for tick in sorted(ticks)])
+    axes.set_xlabel(_AXES.get(key, key))
+    axes.set_ylabel("accuracy on the left-out domain (%)")
+    axes.set_title("average" if domain is None else visible(report.domains[dataset][domain]))
+    axes.grid(alpha=0.3)
+    if len(axes.figure.axes) == 1:
+        axes.legend(lines, [visible(name) for name in curves])

@@ -1,0 +1,83 @@
+"""A report for programs and spreadsheets: a line for each score. Accuracies are fractions."""
+
+import csv
+import io
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from ..text import for_spreadsheet
+from .conditions import spell
+from .contents import AVERAGE, Report, stored_step
+
+_COLUMNS = (
+    *("dataset", "algorithm", "conditions", "backbone", "selection", "test_domain"),
+    *("accuracy", "standard_error", "trials", "published", "difference_to_published"),
+)
+
+
+def as_json(report: Report) -> str:
+    return "".join(json.dumps(line) + "\n" for line in _lines(report))
+
+
+def as_csv(report: Report) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    paired = ["against", "difference", "difference_low", "difference_high"]
+    writer.writerow([*_COLUMNS, *paired, "settings", "steps", "folders"])
+    for line in _lines(report):
+        cells = [spell(line[key]) if key == "conditions" else line[key] for key in _COLUMNS]
+        versus: dict[str, Any] = next(iter(line["paired"]), {})
+        cells += [versus.get("against"), versus.get("difference")]
+        cells += versus.get("interval") or [None, None]
+        chosen = [(spell(c["searched"]), str(c["step"]), c["folder"]) for c in line["chosen"]]
+        cells += [" | ".join(choice[i] for choice in chosen) for i in range(3)]
+        writer.writerow([for_spreadsheet(c) if isinstance(c, str) else c for c in cells])
+    return text.getvalue()
+
+
+def _lines(report: Report) -> Iterator[dict[str, Any]]:
+    for (row, rule, dataset, domain), score in report.scores.items():
+        paper = score.published
+        differences = [
+            (pair[1], report.difference(pair, rule, dataset, domain))
+            for pair in report.pairs
+            if pair[0] is row
+        ]
+        yield {
+            "dataset": dataset or AVERAGE,
+            "algorithm": row.algorithm,
+            "conditions": row.label,
+            "backbone": row.conditions["backbone"],
+            "selection": rule,
+            "test_domain": AVERAGE if domain is None else report.domains[str(dataset)][domain],
+            "accuracy": score.mean,
+            "standard_error": score.error,
+            "trials": len(score.by_trial),
+            "published": paper and paper.accuracy,
+            "published_in": paper and paper.source,
+            "difference_to_published": paper and score.mean - paper.accuracy,
+            "paired": [
+                {
+                    "against": str(other),
+                    "difference": d.mean,
+                    "interval": d.interval,
+                    "trials": d.trials,
+                }
+                for other, d in differences
+                if d
+            ],
+            "chosen": [
+                {
+                    "trial_seed": choice.run.args["trial_seed"],
+                    "hparams_seed": choice.run.args["hparams_seed"],
+                    "searched": report.searched(row, choice),
+                    "step": choice.step,
+                    "validation": choice.validation,
+                    "accuracy": choice.accuracy,
+                    "folder": str(choice.run.folder),
+                    "stored_step": stored_step(choice.run),
+                }
+                for choice in score.choices
+            ],
+        }

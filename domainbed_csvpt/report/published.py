@@ -1,0 +1,87 @@
+"""The accuracies in per cent that the CSVPT paper gives, and the runs that they are about."""
+
+from dataclasses import dataclass
+
+from ..backbones import short_name
+from ..config import HOLDOUT_FRACTION
+from ..data.benchmarks import BENCHMARKS
+from .conditions import smallest_training_split
+from .runs import Run
+
+# Each row has the datasets in the order of BENCHMARKS, and then their average.
+_TABLES = {
+    ("Table 1", "clip-b16", "training-domain"): {
+        "ERM": (92.9, 81.4, 78.9, 53.6, 56.1, 72.6),
+        "DANN": (92.2, 80.1, 78.0, 47.9, 57.5, 71.1),
+        "CORAL": (92.6, 79.6, 78.5, 51.7, 56.4, 71.8),
+        "MIRO": (95.2, 81.1, 82.5, 52.9, 56.6, 73.7),
+        "VPTShallow": (97.0, 81.7, 83.6, 53.1, 58.7, 74.8),
+        "CSVPTShallow": (96.6, 82.7, 84.2, 56.3, 59.2, 75.8),
+        "VPT": (96.6, 82.9, 85.0, 57.0, 59.6, 76.2),
+        "CSVPT": (96.6, 82.7, 85.5, 57.7, 59.8, 76.5),
+    },
+    ("Table 1", "clip-b16", "test-domain"): {
+        "ERM": (90.8, 79.1, 74.9, 54.2, 56.2, 71.0),
+        "DANN": (90.6, 81.4, 76.2, 50.7, 57.7, 71.3),
+        "CORAL": (90.6, 80.2, 76.8, 52.0, 56.0, 71.1),
+        "MIRO": (95.8, 83.6, 82.3, 58.8, 57.2, 75.5),
+        "VPTShallow": (96.8, 83.2, 83.6, 56.7, 59.0, 75.9),
+        "CSVPTShallow": (96.6, 83.5, 84.5, 60.1, 59.5, 76.8),
+        "VPT": (97.2, 84.9, 85.2, 59.9, 59.8, 77.4),
+        "CSVPT": (97.3, 84.9, 85.0, 60.1, 60.0, 77.5),
+    },
+    ("Table 2", "clip-l14", "training-domain"): {
+        "VPTShallow": (98.5, 81.6, 88.5, 60.0, 63.6, 78.4),
+        "CSVPTShallow": (98.6, 81.8, 89.0, 61.5, 63.7, 78.9),
+        "VPT": (98.4, 82.3, 90.8, 65.4, 65.0, 80.4),
+        "CSVPT": (98.5, 83.0, 90.9, 65.3, 65.3, 80.6),
+    },
+    ("Table 2", "clip-l14", "test-domain"): {
+        "VPTShallow": (98.5, 81.7, 88.3, 62.9, 64.3, 79.1),
+        "CSVPTShallow": (98.5, 82.1, 88.9, 66.1, 64.1, 79.9),
+        "VPT": (98.5, 84.3, 90.3, 67.3, 65.5, 81.2),
+        "CSVPT": (98.7, 85.3, 90.7, 67.1, 65.7, 81.5),
+    },
+    ("Table 3", "clip-b16", "training-domain"): {
+        "SVPTShallow": (95.8, 81.5, 82.8, 50.7, 58.0, 73.8),
+    },
+}
+_IMAGE_SIZE = 224
+
+
+@dataclass(frozen=True)
+class Published:
+    accuracy: float  # a fraction
+    source: str
+
+
+def published(
+    backbone: str, selection: str, algorithm: str, dataset: str | None
+) -> Published | None:
+    """For one of the five benchmarks or, with None, for their average."""
+    for (table, *about), rows in _TABLES.items():
+        if about == [short_name(backbone), selection] and algorithm in rows:
+            per_cent = rows[algorithm][[*BENCHMARKS, None].index(dataset)]
+            return Published(round(per_cent / 100, 3), f"Li et al., ACCV 2022, {table}")
+    return None
+
+
+def is_partial_benchmark(run: Run) -> bool:
+    """True for a sample or a damaged copy that goes by a benchmark's name."""
+    benchmark, found = BENCHMARKS.get(run.args["dataset"]), smallest_training_split(run)
+    if benchmark is None or found is None or run.args.get("uda_holdout_fraction"):
+        return False
+    holdout = run.args.get("holdout_fraction", HOLDOUT_FRACTION)
+    smallest = [min(sizes.values()) for sizes in (benchmark.sizes, benchmark.other_sizes) if sizes]
+    return found not in [size - int(size * holdout) for size in smallest]
+
+
+def has_the_papers_data(run: Run) -> bool:
+    return (
+        run.args["dataset"] in BENCHMARKS
+        and run.n_domains == len(BENCHMARKS[run.args["dataset"]].sizes)
+        and not is_partial_benchmark(run)
+        and run.args.get("holdout_fraction", HOLDOUT_FRACTION) == HOLDOUT_FRACTION
+        and not run.args.get("uda_holdout_fraction")
+        and run.hparams.get("image_size") in (None, _IMAGE_SIZE)
+    )

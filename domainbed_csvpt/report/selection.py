@@ -1,0 +1,81 @@
+"""The four rules that choose a checkpoint and its settings. Ties fall as they do in DomainBed."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..training.loop import validation_accuracy
+from ..training.run_folder import Record
+from .runs import Run
+
+# A rule scores the checkpoints that it may choose of the run that left out one test domain.
+# `pairs` are the runs with the same settings that left out a second domain too.
+Scored = list[tuple[float, Record]]
+Rule = Callable[[Run, int, Sequence[Run]], Scored]
+
+
+@dataclass(frozen=True)
+class Choice:
+    run: Run
+    step: int
+    validation: float
+    accuracy: float  # on the test domain's `in` split
+
+
+def _training_domain(run: Run, test: int, pairs: Sequence[Run]) -> Scored:
+    return [(validation_accuracy(record), record) for record in run.records]
+
+
+def _test_domain(run: Run, test: int, pairs: Sequence[Run]) -> Scored:
+    return [(record[f"env{test}_out_acc"], record) for record in run.records]
+
+
+def _oracle(run: Run, test: int, pairs: Sequence[Run]) -> Scored:
+    return _test_domain(run, test, pairs)[-1:]
+
+
+def _leave_one_out(run: Run, test: int, pairs: Sequence[Run]) -> Scored:
+    by_step: dict[int, dict[int, float]] = defaultdict(dict)
+    for pair in pairs:
+        [other] = set(pair.args["test_envs"]) - {test}
+        for record in pair.records:
+            by_step[record["step"]][other] = record[f"env{other}_in_acc"]
+    return [
+        (float(np.mean([others[i] for i in sorted(others)])), record)
+        for record in run.records
+        if len(others := by_step[record["step"]]) == run.n_domains - 1
+    ]
+
+
+RULES: dict[str, Rule] = {
+    "training-domain": _training_domain,
+    "test-domain": _test_domain,
+    "oracle": _oracle,
+    "leave-one-out": _leave_one_out,
+}
+MEANINGS = {
+    "training-domain": "the best checkpoint on the source domains' held-out images",
+    "test-domain": "the paper's rule: the best checkpoint on the test domain's held-out images",
+    "oracle": "DomainBed's rule: the best last checkpoint on the test domain's held-out images",
+    "leave-one-out": "the best checkpoint on source domains that were left out in turn",
+}
+
+
+def choose(rule: str, runs: Sequence[Run], test: int) -> Choice | None:
+    """`runs` are those of one trial that differ only in their test domains and drawn settings."""
+    choices = []
+    for run in (run for run in runs if run.args["test_envs"] == [test]):
+        pairs = [
+            other
+            for other in runs
+            if other.args["hparams_seed"] == run.args["hparams_seed"]
+            and len(set(other.args["test_envs"])) == 2
+            and test in other.args["test_envs"]
+        ]
+        if scored := RULES[rule](run, test, pairs):
+            score, record = max(scored, key=lambda pair: pair[0])
+            choices.append(Choice(run, record["step"], score, record[f"env{test}_in_acc"]))
+    # Of a run's equal checkpoints the first counts, but of equal runs the last draw.
+    return max(choices, key=lambda c: (c.validation, c.run.args["hparams_seed"]), default=None)

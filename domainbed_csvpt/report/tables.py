@@ -1,0 +1,170 @@
+"""A report's tables, as rows of plain text."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from .conditions import SHARED, spell
+from .contents import AVERAGE, Report, stored_step
+from .published import is_partial_benchmark
+from .scores import Difference, Score
+from .selection import MEANINGS
+
+MISSING = "X"
+LEGEND = (
+    "Accuracy in per cent on the left-out domain: the mean over trials, ± DomainBed's standard "
+    f"error where there are several. {MISSING}: no finished run. An average takes only the trials "
+    "that have every domain."
+)
+
+Column = tuple[str, str | None, int | None]  # its name, the dataset and the domain
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+    notes: list[str] = field(default_factory=list)
+    names: int = 1  # how many columns, from the left, hold no numbers
+
+
+def result_tables(report: Report) -> Iterator[Table]:
+    for rule in report.rules:
+        groups: dict[str | None, list[Column]] = {
+            dataset: [
+                *((name, dataset, i) for i, name in enumerate(names)),
+                (AVERAGE, dataset, None),
+            ]
+            for dataset, names in report.domains.items()
+        }
+        if len(groups) > 1:
+            groups[None] = [*((name, name, None) for name in report.domains), (AVERAGE, None, None)]
+        for dataset, columns in groups.items():
+            title = f"{dataset or 'All datasets'}, {rule} selection"
+            for table in (
+                _accuracies(report, rule, columns, title),
+                _differences(report, rule, columns, f"{title}: paired differences"),
+            ):
+                if table.rows:
+                    yield table
+
+
+def choice_tables(report: Report) -> Iterator[Table]:
+    header = ["algorithm", "dataset", "test domain", "settings", "model folder", "trial", "step"]
+    for rule in report.rules:
+        rows = []
+        for (row, own_rule, dataset, domain), score in report.scores.items():
+            for choice in score.choices if own_rule == rule else ():
+                assert dataset is not None and domain is not None
+                searched = report.searched(row, choice)
+                rows.append(
+                    [
+                        str(row),
+                        dataset,
+                        report.domains[dataset][domain],
+                        spell(
+                            {k: f"{v:.3g}" if type(v) is float else v for k, v in searched.items()}
+                        ),
+                        os.path.relpath(choice.run.folder, report.sweep),
+                        str(choice.run.args["trial_seed"]),
+                        f"{choice.step}{'' if stored_step(choice.run) == choice.step else '*'}",
+                        f"{100 * choice.accuracy:.1f}",
+                    ]
+                )
+        notes = [f"Folders are in {report.sweep}."]
+        if any(row[-2].endswith("*") for row in rows):
+            notes.append("*: the folder holds no model of this step.")
+        if rows:
+            yield Table(f"Chosen by {rule} selection", [*header, "accuracy"], rows, notes, names=5)
+
+
+def left_out_table(report: Report) -> Iterator[Table]:
+    if report.left_out:
+        rows = [[os.path.relpath(run.folder, report.sweep), run.reason] for run in report.left_out]
+        yield Table("Left out", ["folder", "reason"], rows, [f"Folders are in {report.sweep}."], 2)
+
+
+def setup_note(report: Report, dataset: str | None) -> str:
+    """What all the rows on a dataset, or on all datasets, have in common."""
+    runs = {
+        row: [r for r in row.runs if dataset in (None, r.args["dataset"])] for row in report.rows
+    }
+    rows = [row for row in report.rows if runs[row]]
+    common = {key: rows[0].conditions.get(key) for key in SHARED}
+    common = {k: v for k, v in common.items() if v and not any(k in row.label for row in rows)}
+    note = f"{spell(common)}." if common else ""
+    partial = {r.args["dataset"] for row in rows for r in runs[row] if is_partial_benchmark(r)}
+    if partial:
+        note += f" The images are not the whole of {' or '.join(sorted(partial))}."
+    return note.strip()
+
+
+def _accuracies(report: Report, rule: str, columns: list[Column], title: str) -> Table:
+    scored = {
+        row: [report.scores.get((row, rule, name, i)) for _, name, i in columns]
+        for row in report.rows
+    }
+    scored = {row: scores for row, scores in scored.items() if any(scores)}
+    papers = {s.published.source for scores in scored.values() for s in scores if s and s.published}
+    spans_datasets = columns[-1][1] is None
+    header = ["algorithm", *(name for name, *_ in columns), "trials"]
+    rows = []
+    for row, scores in scored.items():
+        counts = sorted({len(score.by_trial) for score in scores if score})
+        trials = str(counts[0]) if len(counts) == 1 else f"{counts[0]} to {counts[-1]}"
+        rows.append([str(row), *map(_accuracy, scores), trials])
+        beside = list(zip(*map(_beside_the_paper, scores), strict=True))
+        if papers and not spans_datasets:
+            rows[-1] += [part[-1] for part in beside]
+        elif any(beside[0]):
+            rows += [[f"({n})", *part, ""] for n, part in zip(_BESIDE, beside, strict=True)]
+    if papers and not spans_datasets:
+        header += _BESIDE
+    notes = [f"Selection takes {MEANINGS[rule]}."]
+    if scored:
+        notes.append(setup_note(report, columns[-1][1]))
+    if papers:
+        notes.append(f"Published: {'; '.join(sorted(papers))}.")
+    return Table(title, header, rows, [note for note in notes if note])
+
+
+_BESIDE = ["published", "difference"]
+
+
+def _differences(report: Report, rule: str, columns: list[Column], title: str) -> Table:
+    rows = []
+    for pair in report.pairs:
+        found = [report.difference(pair, rule, dataset, domain) for _, dataset, domain in columns]
+        if any(found):
+            rows.append([f"{pair[0]} - {pair[1]}", *map(_difference, found)])
+    note = (
+        "Points, over the trials that both have, with Student's 95% interval where there are "
+        "several. An interval that holds 0 shows no difference."
+    )
+    return Table(title, ["algorithms", *(name for name, *_ in columns)], rows, [note])
+
+
+def _accuracy(score: Score | None) -> str:
+    if score is None:
+        return MISSING
+    return f"{100 * score.mean:.1f}" + (
+        "" if score.error is None else f" ± {100 * score.error:.1f}"
+    )
+
+
+def _beside_the_paper(score: Score | None) -> tuple[str, str]:
+    if score is None or score.published is None:
+        return "", ""
+    paper = score.published.accuracy
+    return f"{100 * paper:.1f}", f"{100 * (score.mean - paper):+z.1f}"
+
+
+def _difference(difference: Difference | None) -> str:
+    if difference is None:
+        return MISSING
+    text = f"{100 * difference.mean:+z.1f}"
+    if difference.interval is None:
+        return text
+    low, high = difference.interval
+    return f"{text} [{100 * low:+.1f}, {100 * high:+.1f}]"

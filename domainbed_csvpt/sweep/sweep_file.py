@@ -1,0 +1,133 @@
+"""A sweep file, with what `--set` changes in it."""
+
+import tomllib
+from collections.abc import Iterator, Mapping
+from itertools import product
+from pathlib import Path
+from typing import Annotated, Any, Literal
+from urllib.parse import quote
+
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
+
+from ..config import HOLDOUT_FRACTION, Settings, unknown
+from ..errors import InputError
+from ..text import read_text
+
+Rule = Literal["training-domain", "test-domain", "oracle", "leave-one-out"]
+Names = Annotated[list[str], Field(min_length=1)]
+Count = Annotated[int, Field(gt=0)]
+
+_LISTS = ("datasets", "algorithms", "selection", "test_domains")
+_TABLES = ("hparams", "grid", "folders")
+_GRID_ARGUMENTS = ("holdout_fraction", "steps")
+
+
+class SweepFile(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False)
+
+    datasets: Names
+    algorithms: Names
+    selection: Annotated[list[Rule], Field(min_length=1)] = ["training-domain"]
+    test_domains: Names | None = None  # None: each in turn
+    n_hparams: Count = 1
+    n_trials: Count = 1
+    steps: Count | None = None
+    checkpoint_freq: Count | None = None
+    holdout_fraction: float = Field(default=HOLDOUT_FRACTION, gt=0, lt=1)
+    skip_model_save: bool = False
+    hparams: dict[str, Any] = {}
+    grid: dict[str, Annotated[list[Any], Field(min_length=1)]] = {}
+    folders: dict[str, str] = {}
+
+    def points(self) -> Iterator[tuple[str, "SweepFile"]]:
+        """Each point of the grid: its folder's name, which is empty with no grid, and its sweep."""
+        keys = sorted(self.grid)
+        for values in product(*(self.grid[key] for key in keys)):
+            point = dict(zip(keys, values, strict=True))
+            name = ",".join(f"{key}={quote(str(value), safe='')}" for key, value in point.items())
+            arguments = {key: point.pop(key) for key in _GRID_ARGUMENTS if key in point}
+            changes = arguments | {"hparams": self.hparams | point, "grid": {}}
+            yield name, _validate(self.model_dump() | changes, "grid")
+
+
+def read_sweep_file(path: Path, overrides: Mapping[str, str]) -> SweepFile:
+    try:
+        content = tomllib.loads(read_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(
+            f"{path} is no valid TOML: {error}. Text goes in straight quotes, "
+            "and a Windows path in single ones"
+        ) from error
+    if strays := [key for key in _TABLES if not isinstance(content.setdefault(key, {}), dict)]:
+        raise InputError(f"{path}: {strays[0]} should be a table, which begins with [{strays[0]}]")
+    _refuse_misplaced(content, path)
+    for name, folder in content["folders"].items():
+        if isinstance(folder, str):
+            content["folders"][name] = str(path.absolute().parent / Path(folder).expanduser())
+    for key, text in overrides.items():
+        _override(content, key, text)
+    sweep = _validate(content, str(path))
+    for key, values in [*sweep.grid.items(), *((key, content.get(key, [])) for key in _LISTS)]:
+        if twice := [value for i, value in enumerate(values) if value in values[:i]]:
+            raise InputError(f"{path}: {key} has {twice[0]!r} twice")
+    return sweep
+
+
+def _refuse_misplaced(content: dict[str, Any], path: Path) -> None:
+    for key in content.keys() & Settings.model_fields.keys():
+        raise InputError(f"{path}: {key} is a setting, and goes under [hparams]")
+    for table in _TABLES:
+        for key in content[table].keys() & SweepFile.model_fields.keys():
+            if table != "grid" or key not in _GRID_ARGUMENTS:
+                raise InputError(f"{path}: {key} stands under [{table}]: move it above the tables")
+    for key in content["grid"].keys() & {*content, *content["hparams"]}:
+        raise InputError(f"{path}: {key} has a value of its own and values under [grid]: keep one")
+
+
+def _override(content: dict[str, Any], key: str, text: str) -> None:
+    table, _, name = key.partition(".") if "." in key else ("", "", key)
+    if table not in ("", *_TABLES) or (not table and key in _TABLES):
+        raise InputError(f"--set {key}: write KEY, grid.KEY or folders.NAME before the =")
+    if table == "folders":
+        content["folders"][name] = str(Path(text).expanduser().absolute())
+    elif table == "grid" or name in content["grid"]:
+        content["grid"][name] = [_typed(name, item) for item in _items(text)]
+    elif name in _LISTS:
+        content[name] = _items(text)
+    else:
+        place = content if name in SweepFile.model_fields else content["hparams"]
+        place[name] = _typed(name, text)
+
+
+def _items(text: str) -> list[str]:
+    """`a,b`, or a list as the file would have it."""
+    items = text.removeprefix("[").removesuffix("]").split(",")
+    return [item.strip().strip("\"'") for item in items if item.strip()]
+
+
+def _typed(key: str, text: str) -> Any:
+    """The value that `text` spells. What is none stays text, and is refused when it is checked."""
+    field = Settings.model_fields.get(key)
+    kinds: list[Any] = [field.annotation] if field else [int, float, bool]
+    for kind in kinds:
+        try:
+            return TypeAdapter(kind).validate_python(text)
+        except ValidationError:
+            continue
+    return text
+
+
+def _validate(content: dict[str, Any], where: str) -> SweepFile:
+    try:
+        return SweepFile.model_validate(content)
+    except ValidationError as error:
+        # A misspelt key explains a missing one.
+        problem = min(error.errors(), key=lambda p: p["type"] != "extra_forbidden")
+        key = ".".join(part for part in problem["loc"] if isinstance(part, str))
+        if problem["type"] == "extra_forbidden":
+            cause = unknown("key", key, SweepFile.model_fields)
+        elif problem["type"] == "missing":
+            cause = f'it needs a line like {key} = ["NAME"]'
+        else:
+            cause = f"{key} is {problem['input']!r}: {problem['msg'].lower()}"
+        raise InputError(f"{where}: {cause}") from None

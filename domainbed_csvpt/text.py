@@ -1,0 +1,39 @@
+"""Users' text: reading it from a file, and keeping it text wherever it is shown."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from unicodedata import category
+
+from tabulate import tabulate
+
+from .errors import InputError
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text: save it again as UTF-8") from error
+    except (FileNotFoundError, IsADirectoryError) as error:
+        raise InputError(f"there is no file {path}") from error
+
+
+def visible(text: str) -> str:
+    """With control characters spelt out, so that it stays on its line and steers no terminal."""
+    return "".join(ascii(c)[1:-1] if category(c) in ("Cc", "Cs") else c for c in text)
+
+
+def for_spreadsheet(text: str) -> str:
+    """A cell that begins like a formula gets the apostrophe that marks text."""
+    return "'" + text if re.match(r"\s*[=+\-@]|[\t\r]", text) else text
+
+
+def text_table(header: Sequence[str], rows: Sequence[Sequence[str]], *, left: int = 1) -> str:
+    """For a terminal. The first `left` columns hold names, and the others numbers."""
+    return tabulate(
+        [[visible(cell) for cell in row] for row in rows],
+        [visible(cell) for cell in header],
+        disable_numparse=True,
+        colalign=["left" if i < left else "right" for i in range(len(header))],
+    )
