@@ -127,6 +127,8 @@ def test_a_link_that_loops_is_refused(tmp_path):
     [
         ("dog", "Dog"),
         ("dog", "dog "),
+        ("dog", "dog."),
+        ("dog", "dog\x7f"),
         ("dog", "d\u043eg"),
         ("dog", "dog\u200b"),
         ("dog", "\uff44\uff4f\uff47"),
@@ -195,6 +197,14 @@ def test_a_csv_that_is_unclear_is_refused_with_its_cause(save, message, tmp_path
     (tmp_path / "saved.csv").write_bytes(save(table(lay_out(tmp_path))))
     with pytest.raises(InputError, match=message):
         list_data(tmp_path / "saved.csv")
+
+
+def test_a_csvs_accent_is_one_letter_however_it_was_typed(tmp_path):
+    text = (
+        table(lay_out(tmp_path)).replace(",red,", ",r\u00e9d,", 3).replace(",red,", ",re\u0301d,")
+    )
+    (tmp_path / "saved.csv").write_bytes(text.encode())
+    assert list_data(tmp_path / "saved.csv")[1] == ["blue", "green", "r\u00e9d"]
 
 
 def test_doctor_prints_counts_faults_and_leaks(csvpt, own_data, clip):

@@ -40,9 +40,9 @@ def find_name(kind: str, name: str, names: Sequence[str]) -> int:
 
 def _look(name: str) -> str:
     text = normalize("NFKD", normalize("NFKD", name).casefold()).translate(_SAME_SHAPE)
-    text = "".join(c for c in text if category(c) != "Cf")  # what takes no room
+    text = "".join(c for c in text if c.isspace() or category(c) not in ("Cc", "Cf"))  # unseen
     text = re.sub(r"_|(?<=[^\W\d])[-\u2010-\u2014](?=[^\W\d])", " ", text)
-    return " ".join(text.split())
+    return " ".join(text.split()).rstrip(".,;: ")
 
 
 def _skeleton(name: str) -> str:

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from unicodedata import normalize
 
 from ..errors import InputError
 from ..text import read_text
@@ -28,7 +29,7 @@ def read_table(path: Path) -> tuple[list[Domain], list[str]]:
             missing.append(f"{image} (line {line})")
         elif (first := lines.setdefault(os.path.realpath(image), line)) != line:
             raise InputError(f"{path}: lines {first} and {line} both list {name}: keep one")
-        found[domain][label].append(image)
+        found[normalize("NFC", domain)][normalize("NFC", label)].append(image)
     if missing:
         more = f", and {len(missing) - 20} more" if len(missing) > 20 else ""
         raise InputError(

@@ -78,7 +78,10 @@ def draw(images: Sequence[Image.Image], columns: Sequence[Column], suffix: str) 
 def _draw_rollout(axes: Any, pixels: np.ndarray, rollout: Tensor) -> None:
     axes.imshow(pixels.mean(axis=2), cmap="gray", vmin=0, vmax=255)
     box = (-0.5, _SHOWN_SIZE - 0.5, _SHOWN_SIZE - 0.5, -0.5)
-    axes.imshow(rollout.numpy(), cmap="inferno", alpha=0.65, extent=box, interpolation="bicubic")
+    # By its logarithm, since a ViT often parks much of its attention on a patch or two.
+    axes.imshow(
+        rollout.log().numpy(), cmap="inferno", alpha=0.6, extent=box, interpolation="bicubic"
+    )
 
 
 def _draw_shares(figure: Any, columns: Sequence[Column]) -> None:

@@ -39,7 +39,7 @@ def as_html(report: Report, figures: Mapping[str, bytes]) -> str:
         f"<title>{title}</title><style>{_STYLE}</style></head><body><h1>{title}</h1>",
         f"<p>{_escape(LEGEND)}</p>",
     ]
-    for table in (*left_out_table(report), *result_tables(report)):
+    for table in (*result_tables(report), *left_out_table(report)):
         parts.append(f"<h3>{_escape(table.title)}</h3>{_table(table)}")
     for name, content in figures.items():
         if name.endswith(".png"):

@@ -57,8 +57,8 @@ RULES: dict[str, Rule] = {
 }
 MEANINGS = {
     "training-domain": "the best checkpoint on the source domains' held-out images",
-    "test-domain": "the paper's rule: the best checkpoint on the test domain's held-out images",
-    "oracle": "DomainBed's rule: the best last checkpoint on the test domain's held-out images",
+    "test-domain": "the best checkpoint on the test domain's held-out images, as in the paper",
+    "oracle": "the best last checkpoint on the test domain's held-out images, as in DomainBed",
     "leave-one-out": "the best checkpoint on source domains that were left out in turn",
 }
 
