@@ -19,6 +19,7 @@ from PIL import Image
 from safetensors.torch import save_file
 
 from domainbed_csvpt.sweep.jobs import Job
+from domainbed_csvpt.training.run_folder import RunFolder
 
 ROOT = Path(__file__).parent.parent
 DOMAINBED = Path(os.environ.get("DOMAINBED") or "~/DomainBed").expanduser().absolute()
@@ -164,6 +165,19 @@ def make_job(folder, data, algorithm, hparams, **more):
     words += ["--data_dir", str(data.parent), "--hparams", json.dumps(hparams)]
     command = ["python", "-m", "domainbed.scripts.train", *words, "--output_dir", str(folder)]
     return Job.from_command(shlex.join(command)).write(), words
+
+
+def stop_after_two_checkpoints(job):
+    from domainbed_csvpt.bridge.job import run_job
+
+    write_records = RunFolder.write_records
+
+    def write_and_stop(run, records):
+        write_records(run, records)
+        assert len(records) < 2, "stopped"
+
+    with patch.object(RunFolder, "write_records", write_and_stop):
+        assert "stopped" in run_job(str(job), False).cause
 
 
 def finished_jobs(sweep):

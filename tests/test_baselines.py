@@ -17,6 +17,7 @@ from support import (
     read_records,
     save_timm,
     stock_train,
+    stop_after_two_checkpoints,
     tiny_clip,
 )
 from torch.nn import functional as F
@@ -26,7 +27,6 @@ from domainbed_csvpt.backbones import load_backbone
 from domainbed_csvpt.config import Settings
 from domainbed_csvpt.errors import InputError
 from domainbed_csvpt.methods.miro import MIRO, regulariser, tapped_blocks
-from domainbed_csvpt.training.run_folder import RunFolder
 
 CANNOT = {"ARM": "fourth channel", "URM": "own networks", "Fishr": "backpack"}
 if not torch.cuda.is_available():
@@ -109,18 +109,10 @@ def test_stock_train_fine_tunes_at_the_backbones_size(data, small, tmp_path):
 
 @needs_domainbed
 @pytest.mark.parametrize("name", ["ERM", "ERMPlusPlus", "MIRO"])
-def test_fine_tuning_resumes_as_if_unbroken(name, data, small, timm_vit, tmp_path, monkeypatch):
+def test_fine_tuning_resumes_as_if_unbroken(name, data, small, timm_vit, tmp_path):
     hparams = small | {"backbone": timm_vit, "linear_steps": 1, "lr": 1e-3}
     jobs = [make_job(tmp_path / n, data, name, hparams, checkpoint_freq=2)[0] for n in "ab"]
-    write_records = RunFolder.write_records
-
-    def stop_after_step_2(run, records):
-        write_records(run, records)
-        assert len(records) < 2, "stopped"
-
-    with monkeypatch.context() as patch:
-        patch.setattr(RunFolder, "write_records", stop_after_step_2)
-        assert "stopped" in run_job(str(jobs[0]), False).cause
+    stop_after_two_checkpoints(jobs[0])
     assert [run_job(str(job), False).state for job in jobs] == ["done", "done"]
     assert outcomes(jobs[0]) == outcomes(jobs[1])
 

@@ -51,6 +51,13 @@ def test_fit_ends_with_accuracy_by_class_and_a_confusion_matrix(odd, csvpt, clip
     assert [shown.count(name) for name in NAMES] == [4, 4, 4]  # two axes of two matrices
 
 
+def test_report_reads_a_run_of_fit(odd, csvpt):
+    line = json.loads(csvpt("report", odd / "run", "--json").out.splitlines()[0])
+    test, _ = json.loads((odd / "run/confusion.json").read_text()).values()
+    assert line["accuracy"] == pytest.approx(np.trace(test) / np.sum(test))
+    assert line["chosen"][0]["step"] == line["chosen"][0]["stored_step"]
+
+
 def test_a_csv_trains_the_model_that_its_folder_does(data, small, tmp_path):
     rows = [f"{path},{path.parent.name},{path.parent.parent.name}" for path in data.rglob("*.png")]
     (tmp_path / "list.csv").write_text("\n".join(["path,label,domain", *rows]))

@@ -12,6 +12,7 @@ from support import (
     randomise,
     read_records,
     stock_train,
+    stop_after_two_checkpoints,
 )
 
 from domainbed_csvpt import load
@@ -121,15 +122,7 @@ def test_a_stock_algorithm_resumes_as_if_unbroken(algorithm, tmp_path, monkeypat
         make_job(tmp_path / name, tmp_path, algorithm, hparams, **arguments)[0] for name in "ab"
     )
     finish(unbroken)
-    write_records = RunFolder.write_records
-
-    def stop_after_step_2(run, records):
-        write_records(run, records)
-        assert len(records) < 2, "stopped"
-
-    with monkeypatch.context() as patch:
-        patch.setattr(RunFolder, "write_records", stop_after_step_2)
-        assert "stopped" in run_job(str(broken), False).cause
+    stop_after_two_checkpoints(broken)
     timing = read_records(broken)[1]["step_time"]
     assert outcomes(finish(broken)) == outcomes(unbroken)
     assert read_records(broken)[1]["step_time"] == timing  # it went on, and did not start again

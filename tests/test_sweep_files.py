@@ -126,6 +126,7 @@ def test_run_again_it_finishes_what_is_left_wherever_the_data_now_lie(
     (tmp_path / "moved").symlink_to(benchmarks)
     assert "All 4 jobs" in sweep(data_dir=tmp_path / "moved", **grid).out
     assert len(list(tmp_path.glob("out/*/*/done"))) == 4 and read_records(kept) == before
+    assert "Left out" not in csvpt("report", tmp_path / "out").out
     (stopped / "done").unlink()
     assert "All 4 jobs" in csvpt("resume", tmp_path / "out").out
 
@@ -140,6 +141,11 @@ def test_unlike_settings_never_share_a_folder(change, sweep, tmp_path):
     assert f"({[*change][-1]} is" in sweep(status=2, **change).err
     assert sorted((tmp_path / "out").rglob("*")) == before
     assert "All 2 jobs" in sweep(test_domains="A", n_prompts=10, n_trials=2).out
+
+
+def test_other_images_under_the_same_name_never_share_a_folder(sweep, data):
+    sweep(test_domains="A")
+    assert "other images of PACS" in sweep(test_domains="A", data_dir=data.parent, status=2).err
 
 
 def test_a_dry_run_prints_jobs_and_hours_and_writes_nothing(sweep, tmp_path, monkeypatch):

@@ -11,18 +11,19 @@ from ..errors import InputError
 from .settings import uses_our_backbone
 
 
-def check_can_fine_tune(algorithm_class: type) -> None:
-    if obstacle := next(filter(None, map(_obstacle, algorithm_class.__mro__)), None):
+def check_can_fine_tune(algorithm_class: type, *, has_cuda: bool) -> None:
+    obstacles = (_obstacle(kind, has_cuda) for kind in algorithm_class.__mro__)
+    if obstacle := next(filter(None, obstacles), None):
         raise InputError(f"{algorithm_class.__name__} can't fine-tune a backbone: {obstacle}")
 
 
-def _obstacle(kind: type) -> str | None:
+def _obstacle(kind: type, has_cuda: bool) -> str | None:
     match kind.__name__:
         case "ARM":
             return "it adds a fourth channel to each image, and a pretrained ViT takes three"
         case "URM":
             return "its code accepts only DomainBed's own networks"
-        case "TRM" | "RDM" if not torch.cuda.is_available():
+        case "TRM" | "RDM" if not has_cuda:
             return "its code needs CUDA, and there is none here"
         case "Fishr" if import_module("domainbed.algorithms").backpack is None:
             return "it needs backpack: run pip install backpack-for-pytorch"
@@ -36,7 +37,7 @@ def adapt_stock_algorithms(algorithms: Any) -> None:
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         stock_init(self, *args, **kwargs)
         if uses_our_backbone(getattr(self, "hparams", None) or {}):
-            check_can_fine_tune(type(self))
+            check_can_fine_tune(type(self), has_cuda=torch.cuda.is_available())
 
     algorithms.Algorithm.__init__ = __init__
     if hasattr(algorithms, "IGA"):

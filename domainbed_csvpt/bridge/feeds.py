@@ -12,7 +12,7 @@ from torchvision.datasets import ImageFolder
 from torchvision.datasets.folder import default_loader
 
 from ..data.augment import CROP_AREA, GRAY_CHANCE, JITTER
-from ..data.domains import Domain
+from ..data.domains import Domain, digest
 from ..data.feeds import DatasetFeed, Feed, ImageFeed
 from ..encoder import IMAGENET_MEAN, IMAGENET_STD
 from .image_folders import DomainImages
@@ -26,6 +26,13 @@ def feed_for(dataset: Any, test_envs: Sequence[int], augments: bool, device: tor
     ):
         return DatasetFeed(envs, device)
     return ImageFeed([_domain(env) for env in envs], size, device)
+
+
+def dataset_digest(dataset: Any) -> str:
+    """Tells these data from others, wherever their folder lies."""
+    if all(isinstance(env, ImageFolder) for env in dataset):
+        return digest([_domain(env) for env in dataset])
+    return "-".join(str(len(env)) for env in dataset)
 
 
 def _domain(env: Any) -> Domain:

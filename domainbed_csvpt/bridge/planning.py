@@ -101,7 +101,8 @@ def _hparams(sweep: SweepFile, dataset: str, algorithm: str) -> dict[str, Any]:
         return given
     fixed = {key: value for key, value in defaults.items() if not _LEARNING_RATE.fullmatch(key)}
     if uses_our_backbone(given):
-        check_can_fine_tune(algorithms.get_algorithm_class(algorithm))
+        # The jobs may run on other machines, and each asks again.
+        check_can_fine_tune(algorithms.get_algorithm_class(algorithm), has_cuda=True)
         fixed["batch_size"] = resolve(dict(given))[1].batch_size  # the paper's, as for ours
     elif unheeded := sorted(given.keys() & {"image_size", "precision"}):
         raise InputError(f"{algorithm} takes {unheeded[0]} only with a backbone: set one")

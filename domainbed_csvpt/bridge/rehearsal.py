@@ -17,6 +17,7 @@ from ..errors import InputError, describe
 from ..hardware import default_device
 from ..sweep.jobs import Job
 from ..training.plan import Plan
+from .feeds import dataset_digest
 from .job import job_hparams, job_plan, open_dataset
 from .settings import resolve, uses_our_backbone
 
@@ -43,6 +44,10 @@ class Rehearsal:
         self._opened: dict[tuple[Any, ...], Any] = {}
         self._rates: dict[tuple[str, str], tuple[float, float]] = {}
         self._trials = {job.folder: self._try(job) for job in jobs}
+
+    def with_digests(self, jobs: Sequence[Job]) -> list[Job]:
+        digests = {name: dataset_digest(dataset) for name, dataset in self.datasets.items()}
+        return [j.model_copy(update={"data_digest": digests[j.args["dataset"]]}) for j in jobs]
 
     def seconds(self, job: Job) -> float:
         """The time of the job's steps and evaluations on this device, uncompiled."""

@@ -23,11 +23,11 @@ def run_sweep(
 ) -> None:
     find_launcher(launcher)
     jobs = placing.place(plan_jobs(sweep, data_dir, out))
-    left = [job for job in jobs if not RunFolder(job.folder).is_done]
-    rehearsal = Rehearsal(left)
+    rehearsal = Rehearsal(jobs)
+    jobs = placing.place(rehearsal.with_digests(jobs))  # now the images can be compared too
     _note_incomplete_benchmarks(rehearsal)
     if dry_run:
-        _print_plan(jobs, left, rehearsal)
+        _print_plan(jobs, rehearsal)
         return
     del rehearsal
     run_jobs(placing.write(jobs), launcher, JOB_FUNCTION)
@@ -42,7 +42,8 @@ def _note_incomplete_benchmarks(rehearsal: Rehearsal) -> None:
             print(f"This is not the published {name}: {'; '.join(differences)}.", file=sys.stderr)
 
 
-def _print_plan(jobs: Sequence[Job], left: Sequence[Job], rehearsal: Rehearsal) -> None:
+def _print_plan(jobs: Sequence[Job], rehearsal: Rehearsal) -> None:
+    left = [job for job in jobs if not RunFolder(job.folder).is_done]
     hours = {job.folder: rehearsal.seconds(job) / 3600 for job in left}
     rows = [
         [

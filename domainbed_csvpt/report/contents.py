@@ -98,7 +98,8 @@ def _domain_names(runs: Sequence[Run], stock_names: Callable[[str], Sequence[str
         )
     [count] = counts
     known = BENCHMARKS[dataset].sizes if dataset in BENCHMARKS else ()
-    stored = [name for name in _description(runs[0]).get("domains", ()) if name != "number 0"]
+    stored = _description(runs[0]).get("domains", ())
+    stored = [name for name in stored if not name.startswith("number ")]  # a feed's stand-ins
     for names in (*named, stored, known):
         if len(names) == count:
             return list(names)

@@ -102,7 +102,7 @@ def _read(folder: Path) -> Run:
 
 def _check(run: Run) -> None:
     tests, steps = run.args["test_envs"], [record["step"] for record in run.records]
-    if steps != sorted(set(steps)) or any(record["args"] != run.args for record in run.records):
+    if steps != sorted(set(steps)):
         raise _Unusable(f"damaged: {RECORDS} holds the records of more than one run")
     if steps[-1] + 1 < (run.args.get("steps") or 0):
         raise _Unusable(f"half-written: its records end at step {steps[-1]} of {run.args['steps']}")

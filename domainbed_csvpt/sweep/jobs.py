@@ -23,6 +23,7 @@ class Job(BaseModel):
     args: dict[str, Any]
     directory: str  # where the sweep was launched, which its relative paths start from
     dataset_folder: str | None = None  # where the dataset is a folder that the user named
+    data_digest: str | None = None  # of the images that `csvpt sweep` planned it on
 
     @property
     def folder(self) -> Path:

@@ -67,6 +67,9 @@ def _refuse_unlike(earlier: Job, planned: Sequence[Job], folder: Path) -> None:
     same_algorithm = [job for job in planned if job.args["algorithm"] == earlier.args["algorithm"]]
     same_dataset = [job for job in same_algorithm if job.args["dataset"] == earlier.args["dataset"]]
     job = (same_dataset or same_algorithm or planned)[0]
+    digests = {
+        j.data_digest for j in (earlier, *planned) if j.args["dataset"] == earlier.args["dataset"]
+    }
     before, now = _conditions(earlier), _conditions(job)
     # Each algorithm and dataset has settings of its own, so only their shared ones are compared.
     keys = before.keys() | now.keys() if same_dataset else {*_ALIKE, "backbone", "image_size"}
@@ -79,6 +82,11 @@ def _refuse_unlike(earlier: Job, planned: Sequence[Job], folder: Path) -> None:
                 f"{folder.parent} holds jobs with other settings ({key} is {there} there and "
                 f"{here} here): choose a new --out"
             )
+    if len(digests - {None}) > 1:
+        raise InputError(
+            f"{folder.parent} holds jobs on other images of {earlier.args['dataset']}: "
+            "choose a new --out"
+        )
 
 
 def _conditions(job: Job) -> dict[str, Any]:
@@ -87,5 +95,4 @@ def _conditions(job: Job) -> dict[str, Any]:
         given = Settings().model_dump(exclude={"lr"}) | given  # a default may be spelt out or not
     if isinstance(given.get("backbone"), str):
         given["backbone"] = canonical_name(given["backbone"])
-    folder = {"folder": job.dataset_folder}
-    return given | folder | {key: job.args.get(key) for key in _ALIKE}
+    return given | {key: job.args.get(key) for key in _ALIKE}
