@@ -100,6 +100,15 @@ def test_only_learning_rates_are_searched_and_baselines_get_the_papers_batch(cli
         assert draws[0]["batch_size"] == 16
 
 
+def test_an_algorithms_own_settings_yield_only_to_set(clip):
+    def rates(**changes):
+        jobs = plan(clip, ROOT / "sweeps/pacs-sample.toml", algorithms="ERM,VPT", **changes)
+        return {job.args["algorithm"]: job_hparams(job.args)["lr"] for job in jobs}
+
+    assert rates() == {"ERM": 5e-6, "VPT": 1e-3}
+    assert rates(lr="0.5") == {"ERM": 0.5, "VPT": 0.5}
+
+
 def test_pairs_of_test_domains_run_only_for_leave_one_out(clip):
     one = {"datasets": "PACS", "algorithms": "VPT", "n_trials": "1", "n_hparams": "1"}
     assert [job.args["test_envs"] for job in plan(clip, **one)] == [[0], [1], [2], [3]]
@@ -194,6 +203,7 @@ def test_a_mistake_stops_it_before_any_job(changes, message, sweep, tmp_path):
         (PLAIN.replace("[hparams]", "").encode(), r"goes under \[hparams\]"),
         ((PLAIN + "n_trials = 3").encode(), "move it above"),
         ((PLAIN + "[grid]\nbatch_size = [1, 2]").encode(), "keep one"),
+        ((PLAIN + "[hparams.Vpt]\nlr = 1").encode(), "names none of"),
         (b"", "needs a line like datasets"),
     ],
 )

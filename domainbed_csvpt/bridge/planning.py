@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -52,10 +53,11 @@ def _check_names(sweep: SweepFile, data_dir: Path | None) -> None:
         raise InputError(f"give --data-dir, the folder that holds {stock[0]}")
     known = {key for name in sweep.algorithms for key in registry_defaults(name)}
     known = (known | Settings.model_fields.keys()) - {ALGORITHM_KEY}
-    for _, point in sweep.points():
-        if strays := [key for key in point.hparams if key not in known]:
+    for (_, point), algorithm in product(sweep.points(), sweep.algorithms):
+        given = point.settings(algorithm)
+        if strays := [key for key in given if key not in known]:
             raise InputError(unknown("setting", strays[0], [*known, *SweepFile.model_fields]))
-        parse_settings({k: v for k, v in point.hparams.items() if k in Settings.model_fields})
+        parse_settings({k: v for k, v in given.items() if k in Settings.model_fields})
 
 
 def _jobs(sweep: SweepFile, dataset: str, algorithm: str, data: str, out: Path) -> Iterator[Job]:
@@ -96,7 +98,9 @@ def _domain_number(name: str, dataset: str) -> int:
 def _hparams(sweep: SweepFile, dataset: str, algorithm: str) -> dict[str, Any]:
     """The settings that the algorithm heeds. What DomainBed would draw is fixed, but for rates."""
     defaults = registry_defaults(algorithm, dataset)
-    given = {k: v for k, v in sweep.hparams.items() if k in defaults or k in FINE_TUNING_KEYS}
+    given = {
+        k: v for k, v in sweep.settings(algorithm).items() if k in defaults or k in FINE_TUNING_KEYS
+    }
     if is_ours(algorithm):
         return given
     fixed = {key: value for key, value in defaults.items() if not _LEARNING_RATE.fullmatch(key)}

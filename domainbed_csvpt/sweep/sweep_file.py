@@ -39,6 +39,12 @@ class SweepFile(BaseModel):
     grid: dict[str, Annotated[list[Any], Field(min_length=1)]] = {}
     folders: dict[str, str] = {}
 
+    def settings(self, algorithm: str) -> dict[str, Any]:
+        """`[hparams]`, and over them the algorithm's own `[hparams.NAME]`."""
+        shared = {key: value for key, value in self.hparams.items() if not isinstance(value, dict)}
+        own = self.hparams.get(algorithm)
+        return shared | own if isinstance(own, dict) else shared
+
     def points(self) -> Iterator[tuple[str, "SweepFile"]]:
         """Each point of the grid: its folder's name, which is empty with no grid, and its sweep."""
         keys = sorted(self.grid)
@@ -64,8 +70,13 @@ def read_sweep_file(path: Path, overrides: Mapping[str, str]) -> SweepFile:
     for name, folder in content["folders"].items():
         if isinstance(folder, str):
             content["folders"][name] = str(path.absolute().parent / Path(folder).expanduser())
+    own = {name: table for name, table in content["hparams"].items() if isinstance(table, dict)}
+    if strays := [name for name in own if name not in content.get("algorithms", [])]:
+        raise InputError(f"{path}: [hparams.{strays[0]}] names none of the file's algorithms")
     for key, text in overrides.items():
         _override(content, key, text)
+    for table, key in product(own.values(), [*overrides, *content["grid"]]):
+        table.pop(key, None)  # what is set or varied holds for every algorithm
     sweep = _validate(content, str(path))
     for key, values in [*sweep.grid.items(), *((key, content.get(key, [])) for key in _LISTS)]:
         if twice := [value for i, value in enumerate(values) if value in values[:i]]:
