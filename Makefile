@@ -16,7 +16,7 @@ test: .venv/installed-for-tests
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	PYTHONPATH=.venv/oldest $(BIN)/pytest -q tests/test_equations.py tests/test_backbones.py
-	$(BIN)/pytest -q --numprocesses logical --maxprocesses 4 --dist loadfile
+	$(BIN)/pytest -q --numprocesses logical --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

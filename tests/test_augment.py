@@ -63,7 +63,7 @@ def test_from_file_to_tensor_the_statistics_are_domainbeds(tmp_path):
     coarse = np.random.default_rng(0).integers(0, 256, (9, 12, 3), dtype=np.uint8)
     image = Image.fromarray(coarse).resize((160, 120), Image.Resampling.BICUBIC)
     image.save(tmp_path / "a.png")
-    domain = Domain(str(tmp_path), [str(tmp_path / "a.png")], np.array([0]))
+    domain = Domain("a", str(tmp_path), [str(tmp_path / "a.png")], np.array([0]))
     feed = ImageFeed([domain], 64, torch.device("cpu"))
     [(ours, _)] = feed.batches([Request([(0, np.zeros(600, int))], True, (0,))])
     torch.manual_seed(0)

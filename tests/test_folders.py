@@ -207,11 +207,18 @@ def test_a_csvs_accent_is_one_letter_however_it_was_typed(tmp_path):
     assert list_data(tmp_path / "saved.csv")[1] == ["blue", "green", "r\u00e9d"]
 
 
-def test_doctor_prints_counts_faults_and_leaks(csvpt, own_data, clip):
+@pytest.fixture
+def doctor(csvpt, clip, monkeypatch):
+    for slow in ("_hook", "_domainbed"):  # each starts a Python, and has a test of its own
+        monkeypatch.setattr(f"domainbed_csvpt.cli.doctor.{slow}", str)
+    return lambda data, **more: csvpt("doctor", data, "--set", f"backbone={clip}", **more).out
+
+
+def test_doctor_prints_counts_faults_and_leaks(doctor, own_data):
     shutil.rmtree(own_data / "art/red")
     shutil.copy(own_data / "art/blue/3.png", own_data / "photo/blue/copy.png")
     touch(own_data, "sketch/red/bad.jpg", "sketch/red/raw.NEF", "sketch/red/.DS_Store")
-    out = csvpt("doctor", own_data, "--set", f"backbone={clip}", status=2).out
+    out = doctor(own_data, status=2)
     assert re.search(r"^blue +10 +10 +11 +10\ngreen.*\nred +0 +10 +10 +10$", out, re.M)
     assert re.search(r"^leak .*art/blue/3.png and .*photo/blue/copy.png$", out, re.M)
     assert re.search(r"^unreadable .*bad.jpg", out, re.M)
@@ -224,12 +231,12 @@ def test_the_known_sizes_add_up_to_the_published_ones():
     assert sum(BENCHMARKS["TerraIncognita"].other_sizes.values()) == 24788
 
 
-def test_doctor_says_how_each_benchmark_differs(csvpt, clip, tmp_path):
+def test_doctor_says_how_each_benchmark_differs(doctor, tmp_path):
     pacs = BENCHMARKS["PACS"]
     for domain, size in pacs.sizes.items():
         touch(tmp_path / "PACS" / domain, *(f"{pacs.classes[n % 7]}/{n}.jpg" for n in range(size)))
     touch(tmp_path / "terra_incognita", "location_38/cat/0.jpg", "location_38/yeti/0.jpg")
-    out = csvpt("doctor", tmp_path, "--set", f"backbone={clip}").out
+    out = doctor(tmp_path)
     assert re.search(r"^PACS +complete: 4 domains, 7 classes, 9,991 images\nVLCS +not", out, re.M)
     [terra] = re.findall(r"^TerraIncognita +DIFFERS.*", out, re.M)
     for finding in ("24,788", "lacks the domains location_100", "extra classes yeti", "not 9,736"):
