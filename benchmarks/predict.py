@@ -5,14 +5,10 @@ python benchmarks/predict.py SCRATCH
 The backbone is a tiny ViT with random weights, so that the images' own cost shows.
 """
 
-import json
 import sys
 from pathlib import Path
 
-import open_clip
-import torch
-from safetensors.torch import save_file
-from support import generate_images, hardware, measure
+from support import generate_images, hardware, measure, save_random_clip
 
 from domainbed_csvpt import fit
 
@@ -22,12 +18,7 @@ COUNTS = (10_000, 100_000)
 def tiny_backbone(folder: Path) -> str:
     vision = {"image_size": 32, "patch_size": 16, "width": 32, "head_width": 16, "layers": 2}
     text = {"context_length": 8, "vocab_size": 16, "width": 16, "heads": 2, "layers": 1}
-    config = {"embed_dim": 16, "vision_cfg": vision, "text_cfg": text}
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "open_clip_config.json").write_text(json.dumps({"model_cfg": config}))
-    torch.manual_seed(0)
-    save_file(open_clip.CLIP(**config).state_dict(), folder / "open_clip_model.safetensors")
-    return f"open_clip:{folder}"
+    return save_random_clip({"embed_dim": 16, "vision_cfg": vision, "text_cfg": text}, folder)
 
 
 def main(scratch: Path) -> None:

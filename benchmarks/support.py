@@ -25,10 +25,13 @@ PACS_SIDE = 227
 
 def random_clip(architecture: str, folder: Path) -> str:
     """Write an open_clip folder of random weights, and give its backbone name."""
-    name, folder = f"{architecture}-quickgelu", folder / architecture
+    config = open_clip.get_model_config(f"{architecture}-quickgelu")
+    return save_random_clip(config, folder / architecture)
+
+
+def save_random_clip(config: dict[str, object], folder: Path) -> str:
     if not (folder / "open_clip_config.json").exists():
         folder.mkdir(parents=True, exist_ok=True)
-        config = open_clip.get_model_config(name)
         torch.manual_seed(0)
         save_file(open_clip.CLIP(**config).state_dict(), folder / "open_clip_model.safetensors")
         (folder / "open_clip_config.json").write_text(json.dumps({"model_cfg": config}))

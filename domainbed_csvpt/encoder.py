@@ -12,7 +12,7 @@ from .backbones import Backbone
 from .backbones.block import Block
 from .backbones.vit import ViT, block_parts, inspect_vit
 from .config import EVAL_BATCH_SIZE, Settings
-from .hardware import DTYPES, resolve_precision
+from .hardware import DTYPES, resolve_precision, run_in
 from .patching import PromptHooks
 from .prompts import Prompts
 
@@ -103,10 +103,7 @@ class Encoder:
         return self._compiled(self, images).clone()  # a graph's next replay reuses its output
 
     def _encode(self, images: Tensor) -> Tensor:
-        if self.precision == "fp32":
-            return self._model(images)
-        with torch.autocast(self.device.type, DTYPES[self.precision]):
-            return self._model(images).to(self.dtype)
+        return run_in(self.precision, self._model, images)
 
 
 def _should_compile(backbone: Backbone, settings: Settings, device: torch.device) -> bool:

@@ -3,6 +3,7 @@
 import os
 
 import torch
+from torch import Tensor, nn
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -38,3 +39,11 @@ def resolve_precision(precision: str, device: torch.device) -> str:
     ):
         return "bf16"
     return "fp32"
+
+
+def run_in(precision: str, model: nn.Module, images: Tensor) -> Tensor:
+    """The model's output, computed in a resolved `precision`, in the type of `images`."""
+    if precision == "fp32":
+        return model(images)
+    with torch.autocast(images.device.type, DTYPES[precision]):
+        return model(images).to(images.dtype)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from .backbones import Backbone
 from .encoder import InputAdapter
-from .hardware import DTYPES, resolve_precision
+from .hardware import resolve_precision, run_in
 
 
 class Tower(nn.Module):
@@ -20,12 +20,7 @@ class Tower(nn.Module):
         self.vit = backbone.replica() if frozen else copy.deepcopy(backbone.model).requires_grad_()
 
     def forward(self, images: Tensor) -> Tensor:
-        images = self.adapt(images)
-        precision = self.precision_on(images.device)
-        if precision == "fp32":
-            return self.vit(images)
-        with torch.autocast(images.device.type, DTYPES[precision]):
-            return self.vit(images).to(images.dtype)
+        return run_in(self.precision_on(images.device), self.vit, self.adapt(images))
 
     def precision_on(self, device: torch.device) -> str:
         return resolve_precision(self.precision, device)

@@ -13,7 +13,7 @@ from ..methods.base import Minibatches
 from ..training.guards import check_finite
 from .baselines import adapt_stock_algorithms
 from .names import warn_taken
-from .settings import resolve
+from .settings import check_rgb, resolve
 
 
 class MethodAlgorithm(algorithms.Algorithm):
@@ -27,11 +27,7 @@ class MethodAlgorithm(algorithms.Algorithm):
         hparams: dict[str, Any],
     ) -> None:
         super().__init__(input_shape, num_classes, num_domains, hparams)
-        if len(input_shape) != 3 or input_shape[0] != 3:
-            raise InputError(
-                f"{self.csvpt_name} needs RGB images, and this dataset's inputs have the shape "
-                f"{tuple(input_shape)}"
-            )
+        check_rgb(input_shape, self.csvpt_name)
         hparams[ALGORITHM_KEY] = self.csvpt_name
         backbone, settings = resolve(hparams)
         classes = hparams.setdefault(CLASSES_KEY, [str(label) for label in range(num_classes)])

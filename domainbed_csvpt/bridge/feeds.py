@@ -38,9 +38,11 @@ def dataset_digest(dataset: Any) -> str:
 def _domain(env: Any) -> Domain:
     """From `samples`, which a dataset's own code may have changed."""
     paths, labels = [path for path, _ in env.samples], np.array([y for _, y in env.samples])
-    if isinstance(env, DomainImages):
-        return replace(env.domain, paths=paths, labels=labels)
-    return Domain(Path(env.root).name, str(env.root), paths, labels, as_domainbed=True)
+    if not isinstance(env, DomainImages):
+        return Domain(Path(env.root).name, str(env.root), paths, labels, as_domainbed=True)
+    if paths == env.domain.paths and np.array_equal(labels, env.domain.labels):
+        return env.domain  # it has its signature, which takes a look at every file
+    return replace(env.domain, paths=paths, labels=labels)
 
 
 def _is_stock_folder(env: Any, size: int, augmented: bool) -> bool:

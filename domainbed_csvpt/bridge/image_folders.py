@@ -85,7 +85,7 @@ def _read(dataset: Any, root: Path, hparams: dict[str, Any]) -> tuple[list[Domai
             f"{', '.join(domain.name for domain in domains)}: move away what is none"
         )
     for domain in domains if benchmark else ():
-        if lacking := sorted({*classes} - {classes[label] for label in {*domain.labels.tolist()}}):
+        if lacking := domain.lacking(classes):
             raise InputError(
                 f"{domain.root} lacks the class folders {lacking} that other domains have, so this "
                 f"is not {benchmark}: mend it, or give it a name of its own with CSVPT_DATASETS"

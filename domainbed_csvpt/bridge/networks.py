@@ -8,18 +8,13 @@ import torch
 from domainbed import networks
 from torch import Tensor, nn
 
-from ..errors import InputError
 from ..tower import Tower
-from .settings import resolve, uses_our_backbone
+from .settings import check_rgb, resolve, uses_our_backbone
 
 
 class ViTFeaturizer(Tower):
     def __init__(self, input_shape: Sequence[int], hparams: dict[str, Any]) -> None:
-        if len(input_shape) != 3 or input_shape[0] != 3:
-            raise InputError(
-                f"backbone {hparams['backbone']} needs RGB images, and this algorithm's inputs "
-                f"have the shape {tuple(input_shape)}"
-            )
+        check_rgb(input_shape, f"backbone {hparams['backbone']}")
         backbone, settings = resolve(hparams)
         super().__init__(backbone, settings.precision)
         self.n_outputs = backbone.n_features

@@ -1,6 +1,6 @@
 """Between DomainBed's `hparams` dictionary and our validated settings."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
 from importlib import import_module
 from typing import Any
@@ -58,6 +58,13 @@ def resolve(hparams: dict[str, Any]) -> tuple[Backbone, Settings]:
     used = settings.model_dump(include=None if algorithm else FINE_TUNING_KEYS)
     hparams.update(plain | used | {FINGERPRINT_KEY: backbone.fingerprint})
     return backbone, settings
+
+
+def check_rgb(input_shape: Sequence[int], who: str) -> None:
+    if len(input_shape) != 3 or input_shape[0] != 3:
+        raise InputError(
+            f"{who} needs RGB images, and this dataset's inputs have the shape {tuple(input_shape)}"
+        )
 
 
 def plain_values(hparams: dict[str, Any]) -> dict[str, Any]:

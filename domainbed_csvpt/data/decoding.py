@@ -28,7 +28,7 @@ def refusing_truncated_files() -> AbstractContextManager[object]:
 def open_image(path: str, as_domainbed: bool = False, *, glance: bool = False) -> Image.Image:
     """With `glance` all of the file is read, but a JPEG is made small, which is quicker."""
     if as_domainbed:
-        ImageFile.LOAD_TRUNCATED_IMAGES = True  # VLCS has such files
+        ImageFile.LOAD_TRUNCATED_IMAGES = True  # as DomainBed has it
     try:
         # Given a path, Pillow maps the file into memory, and then garbles a rotated TIFF.
         with open(path, "rb") as file, Image.open(file) as image:

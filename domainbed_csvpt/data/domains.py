@@ -33,7 +33,10 @@ class Domain:
     def signature(self) -> Signature:
         content, times = hashlib.sha256(self.labels.tobytes()), hashlib.sha256()
         for path in self.paths:
-            stat = os.stat(path) if os.path.exists(path) else os.lstat(path)  # a broken link
+            try:
+                stat = os.stat(path)
+            except OSError:
+                stat = os.lstat(path)  # a broken link
             content.update(b"%b\0%d\0" % (os.fsencode(path.removeprefix(self.root)), stat.st_size))
             times.update(b"%d %d " % (stat.st_mtime_ns, stat.st_ctime_ns))
         times.update(content.digest() + bytes([self.as_domainbed]))
@@ -44,6 +47,10 @@ class Domain:
         """Stays the same while the files change."""
         where = os.path.realpath(self.root), self.name, self.as_domainbed
         return hashlib.sha256(ascii(where).encode()).hexdigest()[:16]
+
+    def lacking(self, classes: Sequence[str]) -> list[str]:
+        held = set(self.labels.tolist())
+        return [name for label, name in enumerate(classes) if label not in held]
 
     def without(self, paths: Collection[str]) -> "Domain":
         kept = [i for i, path in enumerate(self.paths) if path not in paths]

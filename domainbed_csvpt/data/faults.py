@@ -9,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 
-import numpy as np
 from tqdm import tqdm
 
 from ..errors import InputError
@@ -42,8 +41,7 @@ def unreadable_images(domains: Sequence[Domain]) -> dict[str, str]:
 
 def lacking_classes(domains: Sequence[Domain], classes: Sequence[str]) -> Iterator[str]:
     for domain in domains:
-        counts = np.bincount(domain.labels, minlength=len(classes))
-        if lacking := [name for name, count in zip(classes, counts, strict=True) if not count]:
+        if lacking := domain.lacking(classes):
             yield f"domain {domain.name} has no images of {', '.join(lacking)}"
 
 

@@ -97,7 +97,7 @@ def _wrong_level(data: Path) -> str | None:
 
 
 def _too_low(data: Path, here: Path, best: Path) -> str:
-    domain = best / here.relative_to(best).parts[0] if here != best else here
+    domain = best / here.relative_to(best).parts[0]
     one_up = here == domain
     fault = f"{data} has no domain folders, and looks like one {'domain' if one_up else 'class'}"
     with suppress(OSError):

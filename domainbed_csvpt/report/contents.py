@@ -68,11 +68,7 @@ def build_report(
     domains = {name: _domain_names(own, stock_names) for name, own in by_dataset.items() if own}
     scores = score_rows(rows, rules or [*RULES], {name: len(d) for name, d in domains.items()})
     found = [rule for rule in RULES if any(rule == place[1] for place in scores)]
-    if scores or not rules:
-        rules = found
-    return Report(
-        sweep, domains, rows, [*rules], scores, [*_pairs(rows, compare)], left_out + repeats
-    )
+    return Report(sweep, domains, rows, found, scores, [*_pairs(rows, compare)], left_out + repeats)
 
 
 def stored_step(run: Run) -> int | None:
