@@ -1,11 +1,12 @@
 """Validated, frozen settings: the one place for defaults and search ranges."""
 
+import json
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from numpy.random import RandomState
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from .errors import InputError
 
@@ -31,7 +32,17 @@ FINGERPRINT_KEY = "backbone_fingerprint"
 # The paper searches the learning rate and nothing else. These are powers of ten.
 _LR_RANGE = (-4.0, -2.0)
 _LR_RANGE_BY_ALGORITHM = {"MIRO": (-5.0, -3.5)}  # DomainBed's for the other fine-tuned baselines
-_DEFAULTS_BY_ALGORITHM = {"MIRO": {"lr": 5e-5}}
+_DEFAULTS_BY_ALGORITHM: dict[str, dict[str, Any]] = {
+    "MIRO": {"lr": 5e-5},
+    # Unaugmented images have their features computed once.
+    "ZeroShot": {"head": "cosine", "head_start": "text", "data_augmentation": False},
+    "CSVPTPlus": {"head": "cosine", "gate": True, "averaging": True, "lora_rank": 4},
+}
+_WITHOUT_PROMPTS = ("LinearProbe", "MIRO", "ZeroShot")
+_PARTS = ("head", "head_start", "gate", "averaging", "lora_rank")
+# These hold a list or a table, which a command line spells as JSON.
+STRUCTURED = ("templates", "class_words")
+_TEMPLATES = ["a photo of a {}.", "a photo of the {}.", "a picture of a {}.", "an image of a {}."]
 
 
 class Settings(BaseModel):
@@ -55,11 +66,34 @@ class Settings(BaseModel):
     total_steps: int | None = Field(default=None, gt=0)
     skip_unreadable: bool = False
     miro_lambda: float = Field(default=1.0, ge=0)
+    templates: list[str] = Field(default=_TEMPLATES, min_length=1)
+    class_words: dict[str, Annotated[str, Field(pattern=r"\S")]] = {}
+    head: Literal["linear", "cosine"] = "linear"
+    head_start: Literal["auto", "text", "means"] = "auto"
+    gate: bool = False
+    averaging: bool = False
+    lora_rank: int = Field(default=0, ge=0)
+    lora_lr_scale: float = Field(default=0.2, ge=0)
+    lr_schedule: Literal["constant", "cosine"] = "constant"
+    drift_penalty: float = Field(default=0.0, ge=0)
+
+    @field_validator("templates")
+    @classmethod
+    def _each_has_a_place(cls, templates: list[str]) -> list[str]:
+        if not all("{}" in template for template in templates):
+            raise ValueError("sentences that each have {} where the class goes")
+        return templates
 
     def for_algorithm(self, name: str) -> "Settings":
         """These settings, with the algorithm's own defaults for those that were not given."""
         own = _DEFAULTS_BY_ALGORITHM.get(name, {})
-        return self.model_copy(update={k: own[k] for k in own.keys() - self.model_fields_set})
+        settings = self.model_copy(update={k: own[k] for k in own.keys() - self.model_fields_set})
+        for key in _PARTS if name in _WITHOUT_PROMPTS else ():
+            if getattr(settings, key) != own.get(key, Settings.model_fields[key].default):
+                raise InputError(f"setting {key} is for the prompt variants: {name} can't heed it")
+        if settings.head == "linear" and settings.head_start != "auto":
+            raise InputError("setting head_start is for the cosine head: set head=cosine too")
+        return settings
 
     def lasting(self, steps: int) -> "Settings":
         """These settings for a run of `steps` steps."""
@@ -77,12 +111,14 @@ def draw_lr(algorithm: str, random: RandomState) -> float:
 
 def parse_settings(values: Mapping[str, Any], *, from_text: bool = False) -> Settings:
     """Validate `values`. Only command-line text may spell a number or a flag as a string."""
+    if from_text:
+        values = {key: from_command_line(key, text) for key, text in values.items()}
     try:
         settings = Settings.model_validate(dict(values), strict=not from_text)
     except ValidationError as error:
         expected: dict[str, list[str]] = {}
         for problem in error.errors():
-            wanted = problem["msg"].removeprefix("Input should be ")
+            wanted = problem["msg"].removeprefix("Input should be ").removeprefix("Value error, ")
             expected.setdefault(str(problem["loc"][0]), []).append(wanted)
         raise InputError(
             "; ".join(
@@ -95,6 +131,20 @@ def parse_settings(values: Mapping[str, Any], *, from_text: bool = False) -> Set
     if settings.reference and settings.compile is True:
         raise InputError("the reference model is never compiled: set reference or compile to false")
     return settings
+
+
+def from_command_line(key: str, text: str) -> Any:
+    if key not in STRUCTURED:
+        return text
+    if key == "templates" and not text.startswith("["):
+        return [text]
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        raise InputError(
+            f"setting {key} is no valid JSON ({error}): "
+            "put its texts in straight double quotes, and the whole in single ones"
+        ) from error
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> str:

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from .attention import AttentionChanges
 from .backbones import Backbone
-from .backbones.block import Block
+from .backbones.block import Block, Changes
 from .backbones.vit import ViT, block_parts, inspect_vit
 from .config import EVAL_BATCH_SIZE, Settings
 from .hardware import DTYPES, resolve_precision, run_in
@@ -26,10 +27,19 @@ _WORTH_COMPILING = {"cuda": 3e15, "cpu": 1e15}
 class FastBlocks(nn.Module):
     """Stands in for a library's stack of blocks. The rest of its forward pass is still its own."""
 
-    def __init__(self, vit: ViT, prompts: Prompts | None, dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        vit: ViT,
+        prompts: Prompts | None,
+        changes: AttentionChanges | None,
+        dtype: torch.dtype,
+    ) -> None:
         super().__init__()
-        self.blocks = nn.ModuleList(Block(block_parts(block), dtype) for block in vit.blocks)
-        self.prompts = prompts
+        updated = changes is not None and changes.up is not None
+        self.blocks = nn.ModuleList(
+            Block(block_parts(b), dtype, updated=updated) for b in vit.blocks
+        )
+        self.prompts, self.changes = prompts, changes
         self.pools_class_token = vit.pools_class_token
 
     def forward(self, x: Tensor) -> Tensor:
@@ -41,7 +51,8 @@ class FastBlocks(nn.Module):
             passing = None
             if self.prompts is not None and self.prompts.layers > 1:
                 passing = self.prompts(x, layer)  # (10): the prompts' outputs are dropped
-            x = block(x, passing, self.pools_class_token and layer == len(self.blocks) - 1)
+            changes = Changes() if self.changes is None else self.changes(layer)
+            x = block(x, passing, changes, self.pools_class_token and layer == len(self.blocks) - 1)
         return x[:, :tokens]
 
 
@@ -74,7 +85,12 @@ class Encoder:
     """
 
     def __init__(
-        self, backbone: Backbone, prompts: Prompts | None, settings: Settings, like: Tensor
+        self,
+        backbone: Backbone,
+        prompts: Prompts | None,
+        changes: AttentionChanges | None,
+        settings: Settings,
+        like: Tensor,
     ) -> None:
         self.device, self.dtype = like.device, like.dtype
         self.precision = resolve_precision(settings.precision, self.device)
@@ -83,9 +99,11 @@ class Encoder:
         vit = inspect_vit(self._model)
         if not settings.reference:
             working = self.dtype if self.precision == "fp32" else DTYPES[self.precision]
-            self._model.set_submodule(vit.stack, FastBlocks(vit, prompts, working))
+            self._model.set_submodule(vit.stack, FastBlocks(vit, prompts, changes, working))
         elif prompts is not None:
             PromptHooks(vit, prompts)
+            if changes is not None:
+                changes.hook(vit)
         self._model.to(self.device)
         self._compiles = _should_compile(backbone, settings, self.device)
         self._compiled: Callable[[Encoder, Tensor], Tensor] | None = None

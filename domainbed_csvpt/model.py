@@ -1,12 +1,15 @@
 """Backbone + prompts + head."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
+from .attention import AttentionChanges
 from .backbones import Backbone
 from .backbones.vit import inspect_vit
 from .config import Settings
@@ -14,6 +17,25 @@ from .encoder import Encoder
 from .errors import InputError
 from .prompts import Prompts
 from .tower import Tower
+
+
+class CosineHead(nn.Module):
+    """Logits are the cosines between a feature and the rows of `weight`, times `scale`."""
+
+    scale: Tensor
+
+    def __init__(self, n_features: int, n_classes: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(F.normalize(torch.randn(n_classes, n_features), dim=1))
+        self.register_buffer("scale", torch.tensor(1.0))
+
+    @torch.no_grad()
+    def start(self, rows: Tensor, scale: float) -> None:
+        self.weight.copy_(rows)
+        self.scale.fill_(scale)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.scale * F.linear(F.normalize(features, dim=1), F.normalize(self.weight, dim=1))
 
 
 class Classifier(nn.Module):
@@ -29,14 +51,19 @@ class Classifier(nn.Module):
         prompts: Prompts | None,
         classes: Sequence[str],
         settings: Settings,
+        attention: AttentionChanges | None = None,
     ) -> None:
         super().__init__()
         self.classes = list(classes)
         self.image_size = backbone.image_size
-        self.prompts = prompts
-        self.head = nn.Linear(backbone.n_features, len(classes))
-        nn.init.zeros_(self.head.weight)
-        nn.init.zeros_(self.head.bias)
+        self.prompts, self.attention = prompts, attention
+        self.head: nn.Linear | CosineHead
+        if settings.head == "cosine":
+            self.head = CosineHead(backbone.n_features, len(classes))
+        else:
+            self.head = nn.Linear(backbone.n_features, len(classes))
+            nn.init.zeros_(self.head.weight)
+            nn.init.zeros_(self.head.bias)
         self._backbone, self._settings = backbone, settings
         self._encoder: Encoder | None = None
 
@@ -56,11 +83,25 @@ class Classifier(nn.Module):
         """The backbone that the prompts and the head work with."""
         return self._backbone
 
+    def _merged(self) -> "Classifier":
+        """The same function, with any low-rank updates added into a backbone of its own."""
+        if self.attention is None or self.attention.up is None:
+            return self
+        model = self._backbone.replica()
+        self.attention.merge_into(vit := inspect_vit(model))
+        backbone = replace(self._backbone, model=model, vit=vit)
+        merged = copy.deepcopy(self, {id(self._backbone): backbone})
+        assert merged.attention is not None
+        merged.attention.down = merged.attention.up = None
+        return merged
+
     def _encode(self, images: Tensor) -> Tensor:
         like, encoder = self.head.weight, self._encoder
         if encoder is None or (encoder.device, encoder.dtype) != (like.device, like.dtype):
             with torch.inference_mode(False):  # it may be used for training later
-                encoder = Encoder(self._backbone, self.prompts, self._settings, like)
+                encoder = Encoder(
+                    self._backbone, self.prompts, self.attention, self._settings, like
+                )
             self._encoder = encoder
         return encoder(images, self.training)
 
@@ -74,6 +115,7 @@ class TunedClassifier(Classifier):
 
     def __init__(self, backbone: Backbone, classes: Sequence[str], settings: Settings) -> None:
         super().__init__(backbone, None, classes, settings)
+        assert isinstance(self.head, nn.Linear)
         self.head.reset_parameters()  # as DomainBed's fine-tuned baselines start
         self.tower = Tower(backbone, settings.precision)
 

@@ -9,7 +9,7 @@ ORDER = [
     {"__init__", "_startup", "errors", "files", "hardware"},
     {"config", "plots", "text"},
     {"backbones"},
-    {"prompts", "patching", "encoder", "tower", "model"},
+    {"prompts", "attention", "patching", "encoder", "tower", "model", "words"},
     {"methods", "data"},
     {"training"},
     {"explain", "sweep"},

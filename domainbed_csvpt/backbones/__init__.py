@@ -2,9 +2,12 @@
 
 import copy
 import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 
 import torch
 from torch import nn
@@ -12,6 +15,7 @@ from torch import nn
 from ..config import BATCH_SIZE, LARGE_BATCH_SIZE, LARGE_WIDTH, Settings
 from ..errors import InputError, describe
 from .source import Pretrained
+from .text_tower import TextTower
 from .vit import ViT, inspect_vit
 
 _SHORT_FORMS = {
@@ -77,9 +81,8 @@ def short_name(name: str) -> str:
 
 def load_backbone(name: str, image_size: int | None = None) -> Backbone:
     name = canonical_name(name)
-    # Building a model draws random weights first, which must not shift a run's own draws.
-    with torch.random.fork_rng(devices=[]):
-        pretrained = _read(name)
+    with _reading(name) as (reader, place):
+        pretrained: Pretrained = reader.read(place)
     model = pretrained.model
     patch_size = inspect_vit(model).patch_size
     fingerprint = _fingerprint(model)
@@ -107,7 +110,23 @@ def load_backbone(name: str, image_size: int | None = None) -> Backbone:
     )
 
 
-def _read(name: str) -> Pretrained:
+def has_text_tower(name: str) -> bool:
+    return _SHORT_FORMS.get(name, name).startswith("open_clip:")
+
+
+def load_text_tower(name: str) -> TextTower:
+    if not has_text_tower(name):
+        raise InputError(
+            f"backbone {name} has no text tower to read the class names: "
+            "use clip-b16, clip-l14 or another open_clip: backbone"
+        )
+    with _reading(name) as (reader, place):
+        return reader.read_text_tower(place)
+
+
+@contextmanager
+def _reading(name: str) -> Iterator[tuple[ModuleType, str]]:
+    """The module that reads this source, and what to ask it for."""
     source, _, place = _SHORT_FORMS.get(name, name).partition(":")
     if source not in _SOURCES or not place:
         raise InputError(
@@ -119,7 +138,9 @@ def _read(name: str) -> Pretrained:
     module, files = _SOURCES[source]
     reader = import_module(module, __name__)
     try:
-        return reader.read(place)
+        # Building a model draws random weights first, which must not shift a run's own draws.
+        with torch.random.fork_rng(devices=[]):
+            yield reader, place
     except InputError as error:
         raise InputError(f"backbone {name}: {error}") from None
     except Exception as error:  # the libraries raise a dozen unrelated types

@@ -1,6 +1,6 @@
 """Our own ViT block. It reads a library block's weights, and skips outputs that nothing reads."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -24,10 +24,27 @@ class FrozenLinear(nn.Module):
         return F.linear(x, self.weight, self.bias)
 
 
+class Changes(NamedTuple):
+    """What is trained inside one block's attention. By default, nothing."""
+
+    gate: Tensor | None = None  # how far the context tokens heed the prompts
+    tokens: int = 0  # the context tokens, which come first
+    down: Tensor | None = None  # [r, d]
+    up: Tensor | None = None  # [3 d, r]
+    merged: bool = False  # faster, unless the update's gradient is needed
+
+    def added_to(self, qkv: Tensor) -> Tensor:
+        assert self.up is not None and self.down is not None
+        with torch.autocast(qkv.device.type, enabled=False):  # 16 bits would round the update off
+            return torch.addmm(qkv, self.up, self.down)
+
+
 class Block(nn.Module):
     """Takes over the layers of `parts`, which must come from a replica of the backbone."""
 
-    def __init__(self, parts: BlockParts, dtype: torch.dtype) -> None:
+    exact_qkv: Tensor
+
+    def __init__(self, parts: BlockParts, dtype: torch.dtype, *, updated: bool = False) -> None:
         super().__init__()
         self.heads = parts.heads
         self.norm1, self.norm2 = parts.norm1, parts.norm2
@@ -36,35 +53,69 @@ class Block(nn.Module):
         split = len(weight) // 3
         self.q = FrozenLinear(weight[:split], None if bias is None else bias[:split], dtype)
         self.kv = FrozenLinear(weight[split:], None if bias is None else bias[split:], dtype)
+        self.register_buffer("exact_qkv", weight.detach() if updated else None)
         self.projection = FrozenLinear(parts.projection.weight, parts.projection.bias, dtype)
         self.mlp = _frozen_mlp(parts.mlp, dtype)
 
-    def forward(self, x: Tensor, prompts: Tensor | None, class_token_only: bool) -> Tensor:
+    def forward(
+        self, x: Tensor, prompts: Tensor | None, changes: Changes, class_token_only: bool
+    ) -> Tensor:
         """[B, T, d] -> [B, T, d], or [B, 1, d] for the class token alone.
 
         `prompts`, [B, N, d], are attended to, but their own outputs are not computed.
         """
-        mixed = F.scaled_dot_product_attention(*self._project(x, prompts, class_token_only))
+        q, k, v = self._project(x, prompts, changes, class_token_only)
+        mixed = F.scaled_dot_product_attention(q, k, v)
+        if changes.gate is not None:
+            context = (part[:, :, : changes.tokens] for part in (q, k, v))
+            mixed = _gated(F.scaled_dot_product_attention(*context), mixed, changes.gate)
         x = x[:, :1] if class_token_only else x
         x = x + self.scale1(self.projection(mixed.transpose(1, 2).flatten(2)))
         return x + self.scale2(self.mlp(self.norm2(x)))
 
-    def attention(self, x: Tensor, prompts: Tensor | None) -> Tensor:
+    def attention(self, x: Tensor, prompts: Tensor | None, changes: Changes) -> Tensor:
         """The weights that fused attention never holds whole: [B, heads, T, T + N]."""
-        q, k, _ = self._project(x, prompts, False)
-        return (q @ k.mT / q.shape[-1] ** 0.5).softmax(-1)
+        q, k, _ = self._project(x, prompts, changes, False)
+        scores = q @ k.mT / q.shape[-1] ** 0.5
+        if changes.gate is None:
+            return scores.softmax(-1)
+        alone = scores[:, :, : changes.tokens, : changes.tokens].softmax(-1)
+        alone = F.pad(alone, (0, k.shape[2] - changes.tokens))
+        return _gated(alone, scores.softmax(-1), changes.gate)
 
     def _project(
-        self, x: Tensor, prompts: Tensor | None, class_token_only: bool
+        self, x: Tensor, prompts: Tensor | None, changes: Changes, class_token_only: bool
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Queries, keys and values, each [B, heads, tokens, d / heads]."""
         normed = self.norm1(x).to(self.q.weight.dtype)
-        attended = normed
+        attended, width = normed, x.shape[-1]
         if prompts is not None:
             attended = torch.cat([normed, self.norm1(prompts).to(normed.dtype)], dim=1)
-        q = self.q(normed[:, :1] if class_token_only else normed).unflatten(-1, (self.heads, -1))
-        k, v = self.kv(attended).unflatten(-1, (2, self.heads, -1)).unbind(2)
-        return q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+        asking = normed[:, :1] if class_token_only else normed
+        if changes.up is None or changes.down is None:
+            q, kv = self.q(asking), self.kv(attended)
+        elif changes.merged:
+            weight = changes.added_to(self.exact_qkv).to(normed.dtype)
+            q = F.linear(asking, weight[:width], self.q.bias)
+            kv = F.linear(attended, weight[width:], self.kv.bias)
+        else:
+            low = F.linear(attended, changes.down)
+            q = self.q(asking) + F.linear(low[:, : asking.shape[1]], changes.up[:width])
+            kv = self.kv(attended) + F.linear(low, changes.up[width:])
+        k, v = kv.unflatten(-1, (2, self.heads, -1)).unbind(2)
+        return (
+            q.unflatten(-1, (self.heads, -1)).transpose(1, 2),
+            k.transpose(1, 2),
+            v.transpose(1, 2),
+        )
+
+
+def _gated(alone: Tensor, prompted: Tensor, gate: Tensor) -> Tensor:
+    """[B, heads, queries, ...] without and with the prompts. Their own queries are not gated."""
+    context = alone.shape[2]
+    if context == prompted.shape[2]:
+        return torch.lerp(alone, prompted, gate.to(alone.dtype))
+    return torch.cat([_gated(alone, prompted[:, :, :context], gate), prompted[:, :, context:]], 2)
 
 
 def _frozen_mlp(mlp: Any, dtype: torch.dtype) -> nn.Module:

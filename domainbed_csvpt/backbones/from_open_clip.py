@@ -10,17 +10,11 @@ from torch import nn
 from ..config import unknown
 from ..errors import InputError
 from .source import Pretrained, resize_positions
+from .text_tower import TextTower
 
 
 def read(name: str) -> Pretrained:
-    if Path(name).is_dir():
-        model_name, tag = f"local-dir:{name}", None
-    elif name.startswith(("hf-hub:", "local-dir:")):
-        model_name, tag = name, None
-    else:
-        model_name, _, tag = name.partition("/")
-        _check_pair(model_name, tag)
-    visual = open_clip.create_model(model_name, tag, require_pretrained=True).visual
+    visual = open_clip.create_model(*_model_and_tag(name), require_pretrained=True).visual
     if hasattr(visual, "output_tokens"):
         visual.output_tokens = False
     preprocess = visual.preprocess_cfg
@@ -32,6 +26,23 @@ def read(name: str) -> Pretrained:
         image_size=size if isinstance(size, int) else size[0],
         resize=partial(_resize, visual),
     )
+
+
+def read_text_tower(name: str) -> TextTower:
+    model_name, tag = _model_and_tag(name)
+    # Only as a module of its own does CLIP's text tower take sequences of any length.
+    model = open_clip.create_model(model_name, tag, require_pretrained=True, force_custom_text=True)
+    return TextTower(model, open_clip.get_tokenizer(model_name))
+
+
+def _model_and_tag(name: str) -> tuple[str, str | None]:
+    if Path(name).is_dir():
+        return f"local-dir:{name}", None
+    if name.startswith(("hf-hub:", "local-dir:")):
+        return name, None
+    architecture, _, tag = name.partition("/")
+    _check_pair(architecture, tag)
+    return architecture, tag
 
 
 def _check_pair(architecture: str, tag: str) -> None:

@@ -69,6 +69,13 @@ def block_parts(block: Any) -> BlockParts:
     )  # fmt: skip
 
 
+def qkv_place(block: Any) -> tuple[nn.Module, str]:
+    """The module that holds the joined q, k and v weights, and their name there."""
+    if isinstance(block, timm_vit.Block):
+        return block.attn.qkv, "weight"
+    return block.attn, "in_proj_weight"
+
+
 def _timm_vit(model: Any, stack: str) -> ViT:
     if not model.has_class_token:
         _refuse(model, "it has no class token")

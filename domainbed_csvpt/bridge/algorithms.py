@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..config import ALGORITHM_KEY, CLASSES_KEY
 from ..errors import InputError
-from ..methods import METHODS
+from ..methods import METHODS, begin_method
 from ..methods.base import Minibatches
 from ..training.guards import check_finite
 from .baselines import adapt_stock_algorithms
@@ -33,7 +33,7 @@ class MethodAlgorithm(algorithms.Algorithm):
         classes = hparams.setdefault(CLASSES_KEY, [str(label) for label in range(num_classes)])
         if len(classes) != num_classes:
             raise InputError(f"{CLASSES_KEY} has {len(classes)} names for {num_classes} classes")
-        self.method = METHODS[self.csvpt_name](backbone, classes, settings)
+        self.method = begin_method(self.csvpt_name, backbone, classes, settings)
 
     def update(self, minibatches: Minibatches, unlabeled: object = None) -> dict[str, float]:
         values = self.method.update(minibatches, unlabeled)

@@ -54,7 +54,7 @@ def resolve(hparams: dict[str, Any]) -> tuple[Backbone, Settings]:
     _refuse_conflicts(plain, settings, algorithm)
     backbone = _shared_backbone(settings.backbone, settings.image_size)
     backbone.check_fingerprint(plain.get(FINGERPRINT_KEY, backbone.fingerprint))
-    settings = backbone.resolve(settings)
+    settings = backbone.resolve(settings.for_algorithm(algorithm) if algorithm else settings)
     used = settings.model_dump(include=None if algorithm else FINE_TUNING_KEYS)
     hparams.update(plain | used | {FINGERPRINT_KEY: backbone.fingerprint})
     return backbone, settings

@@ -6,12 +6,16 @@ import sys
 from pathlib import Path
 from typing import Annotated
 
+import click
 import typer
 from typer import Argument, Option
 
 from .. import __version__
 from ..config import CHECKPOINT_FREQ, STEPS, Settings, parse_settings
 from ..errors import InputError, RunError, describe, import_extra
+
+# Flower holds typer at a release that raises click's errors. Later ones have their own.
+_USAGE_ERROR: type[click.ClickException] = getattr(typer, "TyperException", click.ClickException)
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 
@@ -75,7 +79,8 @@ def fit(
         str | None, Option(metavar="NAME", help="A domain to score, and never train on.")
     ] = None,
     algorithm: Annotated[
-        str, Option(help="CSVPT, VPT or SVPT, one of them with Shallow, LinearProbe or MIRO.")
+        str,
+        Option(help="CSVPTPlus, CSVPT, VPT, SVPT (or ...Shallow), LinearProbe, ZeroShot or MIRO."),
     ] = "CSVPT",
     steps: Annotated[int, Option(help="Training steps.")] = STEPS,
     checkpoint_freq: Annotated[int, Option(help="Steps between evaluations.")] = CHECKPOINT_FREQ,
@@ -259,7 +264,7 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")  # a file's name need not be text
     try:
         sys.exit(app(prog_name="csvpt", standalone_mode=False))
-    except typer.TyperException as error:
+    except _USAGE_ERROR as error:
         _fail(f"{error.format_message()} See csvpt --help.", 2)
     except InputError as error:
         _fail(describe(error), 2)

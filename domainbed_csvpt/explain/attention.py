@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..attention import AttentionChanges
 from ..backbones import Backbone
 from ..backbones.vit import inspect_vit
 from ..encoder import FastBlocks, InputAdapter
@@ -39,14 +40,19 @@ class Attention:
 
 
 @torch.no_grad()
-def attention_of(backbone: Backbone, prompts: Prompts | None, image: Tensor) -> Attention:
+def attention_of(
+    backbone: Backbone,
+    prompts: Prompts | None,
+    image: Tensor,
+    changes: AttentionChanges | None = None,
+) -> Attention:
     """`image` is ImageNet-normalised, [3, H, W]."""
     model = backbone.replica()
     vit = inspect_vit(model)
-    stack = FastBlocks(vit, prompts, torch.float32)
+    stack = FastBlocks(vit, prompts, changes, torch.float32)
     model.set_submodule(vit.stack, stack)
     layers = []
     for block in stack.blocks:
-        block.register_forward_pre_hook(lambda b, args: layers.append(b.attention(*args[:2])[0]))
+        block.register_forward_pre_hook(lambda b, args: layers.append(b.attention(*args[:3])[0]))
     model(InputAdapter(backbone)(image[None]))
     return Attention(layers, vit.tokens, backbone.image_size // vit.patch_size)

@@ -49,7 +49,10 @@ def columns_for(
             pretrained[key] = Column(name, attention, [""] * len(images))
         chances, labels = model(batch).softmax(1).max(1)
         captions = [f"{model.classes[i]} {p:.0%}" for i, p in zip(labels, chances, strict=True)]
-        attention = [attention_of(model._trained_backbone(), model.prompts, x) for x in batch]
+        attention = [
+            attention_of(model._trained_backbone(), model.prompts, x, model.attention)
+            for x in batch
+        ]
         columns.append(Column(title, attention, captions, model.prompts is not None))
     return [*pretrained.values(), *columns]
 

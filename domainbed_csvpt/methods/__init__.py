@@ -11,6 +11,7 @@ from .base import Method
 from .linear_probe import LinearProbe
 from .miro import MIRO
 from .prompt_tuning import PromptTuning
+from .zero_shot import ZeroShot
 
 Builder = Callable[[Backbone, Sequence[str], Settings], Method]
 
@@ -18,6 +19,8 @@ METHODS: dict[str, Builder] = {
     **{name: partial(PromptTuning, variant) for name, variant in VARIANTS.items()},
     "LinearProbe": LinearProbe,
     "MIRO": MIRO,
+    "ZeroShot": ZeroShot,
+    "CSVPTPlus": partial(PromptTuning, VARIANTS["CSVPT"]),
 }
 
 
@@ -25,3 +28,12 @@ def find_method(name: str) -> Builder:
     if name not in METHODS:
         raise InputError(unknown("algorithm", name, METHODS))
     return METHODS[name]
+
+
+def begin_method(
+    name: str, backbone: Backbone, classes: Sequence[str], settings: Settings
+) -> Method:
+    """For a new run. `settings` hold the algorithm's own defaults already."""
+    method = find_method(name)(backbone, classes, settings)
+    method.begin()
+    return method

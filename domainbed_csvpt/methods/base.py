@@ -15,6 +15,11 @@ from ..model import Classifier
 Minibatches = Sequence[tuple[Tensor, Tensor]]
 
 
+def joined(minibatches: Minibatches) -> tuple[Tensor, Tensor]:
+    x, y = (torch.cat(parts) for parts in zip(*minibatches, strict=True))
+    return x, y
+
+
 class Method(nn.Module):
     """DomainBed's two-method protocol. Losses stay tensors, so that no step waits on the device."""
 
@@ -32,6 +37,9 @@ class Method(nn.Module):
     def parameter_groups(self) -> list[dict[str, Any]]:
         return [{"params": list(self.model.parameters())}]
 
+    def begin(self) -> None:
+        """What a new run needs and a stored model does not, such as reading the class names."""
+
     def predict(self, x: Tensor) -> Tensor:
         return self.model(x)
 
@@ -40,7 +48,7 @@ class Method(nn.Module):
         return {"loss": F.cross_entropy(self.predict(x), y)}
 
     def update(self, minibatches: Minibatches, unlabeled: object = None) -> dict[str, Tensor]:
-        x, y = (torch.cat(parts) for parts in zip(*minibatches, strict=True))
+        x, y = joined(minibatches)
         if self.scaler is None:  # the device is known only now
             fp16 = resolve_precision(self.settings.precision, x.device) == "fp16"
             self.scaler = torch.amp.GradScaler(x.device.type, enabled=fp16)

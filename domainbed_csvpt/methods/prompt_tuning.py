@@ -1,27 +1,140 @@
-"""CSVPT, VPT and SVPT, deep and shallow."""
+"""CSVPT, VPT and SVPT, deep and shallow, with whichever parts of CSVPTPlus are set."""
 
+import copy
+import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ..attention import AttentionChanges
 from ..backbones import Backbone
 from ..config import Settings
-from ..model import Classifier
+from ..errors import InputError
+from ..model import Classifier, CosineHead
 from ..patching import Variant
-from .base import Method
+from ..words import starts_from_text, text_head
+from .averaging import beta_share, exponential_share
+from .base import Method, Minibatches, joined
+from .class_means import ClassMeans
+
+_BETA = 0.5  # CLIPood's
+_GATE_LR_SCALE = 10  # it has the whole way from 0 to 1 to go
+_COSINE_LR_SCALE = 0.1  # a temperature of up to 100 magnifies each of its steps
 
 
 class PromptTuning(Method):
+    """`model` is evaluated and stored. With averaging, the steps are taken on `live`."""
+
     def __init__(
         self, variant: Variant, backbone: Backbone, classes: Sequence[str], settings: Settings
     ) -> None:
         prompts = variant.new_prompts(backbone.vit, settings.n_prompts, settings.prompt_init)
-        super().__init__(Classifier(backbone, prompts, classes, settings), backbone, settings)
+        changes = None
+        if settings.gate or settings.lora_rank:
+            changes = AttentionChanges(backbone.vit, gate=settings.gate, rank=settings.lora_rank)
+        model = Classifier(backbone, prompts, classes, settings, changes)
+        super().__init__(model, backbone, settings)
+        self.means: ClassMeans | None = None  # while the head is being started
+        self.steps_before = self.steps_taken = 0  # without a gradient, and with one
+        self._rates = [group["lr"] for group in self.optimizer.param_groups]
+        self._frozen = (
+            [Classifier(backbone, None, classes, settings)] if settings.drift_penalty else []
+        )
+
+    def trained_model(self) -> Classifier:
+        if not self.settings.averaging:
+            return self.model
+        if "live" not in self._modules:
+            self.live = copy.deepcopy(self.model, {id(self.backbone): self.backbone})
+            self.register_state_dict_post_hook(_without_live)
+            self.register_load_state_dict_pre_hook(_with_live)
+        return self.live
 
     def parameter_groups(self) -> list[dict[str, Any]]:
-        trained = dict(self.model.named_parameters())
-        generator = trained.pop("prompts.generator", None)
-        groups: list[dict[str, Any]] = [{"params": list(trained.values())}]
-        if generator is not None:
-            lr = self.settings.lr * self.settings.generator_lr_scale
-            groups.append({"params": [generator], "lr": lr})
-        return groups
+        settings = self.settings
+        scales = {
+            "prompts.generator": settings.generator_lr_scale,
+            "attention.gate": _GATE_LR_SCALE,
+            "attention.down": settings.lora_lr_scale,
+            "attention.up": settings.lora_lr_scale,
+        } | ({"head.weight": _COSINE_LR_SCALE} if settings.head == "cosine" else {})
+        trained = dict(self.trained_model().named_parameters())
+        own = [
+            {"params": [trained.pop(name)], "lr": settings.lr * scale}
+            for name, scale in scales.items()
+            if name in trained
+        ]
+        return [{"params": list(trained.values())}, *own]
+
+    def begin(self) -> None:
+        if not isinstance(head := self.trained_model().head, CosineHead):
+            return
+        if starts_from_text(self.model.classes, self.settings):
+            head.start(*text_head(self.model.classes, self.settings))
+            self._average(1)
+        else:
+            self.means = ClassMeans(self.settings.total_steps)
+
+    def losses(self, x: Tensor, y: Tensor) -> dict[str, Tensor]:
+        live = self.trained_model()
+        features = live.features(x)
+        loss = F.cross_entropy(live.head(features), y)
+        if self.settings.drift_penalty:
+            with torch.no_grad():
+                frozen = self._frozen[0].to(x.device).features(x[::4])
+            drift = 1 - F.cosine_similarity(features[::4], frozen).mean()
+            loss = loss + self.settings.drift_penalty * drift
+        return {"loss": loss}
+
+    def update(self, minibatches: Minibatches, unlabeled: object = None) -> dict[str, Tensor]:
+        if self.means is not None:
+            return self._start_head(self.means, *joined(minibatches))
+        last = (self.settings.total_steps or 0) - self.steps_before
+        if self.settings.lr_schedule == "cosine":
+            factor = (1 + math.cos(math.pi * self.steps_taken / last)) / 2
+            for group, rate in zip(self.optimizer.param_groups, self._rates, strict=True):
+                group["lr"] = rate * factor
+        losses = super().update(minibatches)
+        self.steps_taken += 1
+        changes = self.trained_model().attention
+        if changes is not None and changes.gate is not None:
+            changes.gate.data.clamp_(0, 1)
+        if self.settings.averaging and self.settings.total_steps is None:
+            self._average(exponential_share(self.steps_taken))
+        elif self.settings.averaging:
+            if self.steps_taken > last:
+                raise InputError(f"the run is longer than total_steps, {self.settings.total_steps}")
+            self._average(beta_share(self.steps_taken, last, _BETA))
+        return losses
+
+    @torch.no_grad()
+    def _start_head(self, means: ClassMeans, x: Tensor, y: Tensor) -> dict[str, Tensor]:
+        live = self.trained_model()
+        assert isinstance(live.head, CosineHead)
+        features = live.features(x)
+        loss = F.cross_entropy(live.head(features), y)
+        if means.add(features, y, live.head):
+            self.means = None
+        self.steps_before += 1
+        self._average(1)
+        return {"loss": loss}
+
+    @torch.no_grad()
+    def _average(self, share: float) -> None:
+        if self.settings.averaging:
+            mean, live = ([*m.parameters(), *m.buffers()] for m in (self.model, self.live))
+            torch._foreach_lerp_(mean, live, share)
+
+
+def _without_live(_: nn.Module, state: dict[str, Tensor], prefix: str, __: object) -> None:
+    for key in [key for key in state if key.startswith(f"{prefix}live.")]:
+        del state[key]
+
+
+def _with_live(_: nn.Module, state: dict[str, Tensor], prefix: str, *__: object) -> None:
+    """Training would go on from the average."""
+    for key in [key for key in state if key.startswith(f"{prefix}model.")]:
+        state[key.replace(f"{prefix}model.", f"{prefix}live.", 1)] = state[key]

@@ -92,7 +92,8 @@ def _refuse_unlike(earlier: Job, planned: Sequence[Job], folder: Path) -> None:
 def _conditions(job: Job) -> dict[str, Any]:
     given = json.loads(job.args.get("hparams") or "{}")
     if job.args["algorithm"] in METHODS:
-        given = Settings().model_dump(exclude={"lr"}) | given  # a default may be spelt out or not
+        defaults = Settings().for_algorithm(job.args["algorithm"]).model_dump(exclude={"lr"})
+        given = defaults | given  # a default may be spelt out or not
     if isinstance(given.get("backbone"), str):
         given["backbone"] = canonical_name(given["backbone"])
     return given | {key: job.args.get(key) for key in _ALIKE}

@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
-from ..config import HOLDOUT_FRACTION, Settings, unknown
+from ..config import HOLDOUT_FRACTION, STRUCTURED, Settings, from_command_line, unknown
 from ..errors import InputError
 from ..text import read_text
 
@@ -41,9 +41,8 @@ class SweepFile(BaseModel):
 
     def settings(self, algorithm: str) -> dict[str, Any]:
         """`[hparams]`, and over them the algorithm's own `[hparams.NAME]`."""
-        shared = {key: value for key, value in self.hparams.items() if not isinstance(value, dict)}
-        own = self.hparams.get(algorithm)
-        return shared | own if isinstance(own, dict) else shared
+        own = _algorithm_tables(self.hparams)
+        return {k: v for k, v in self.hparams.items() if k not in own} | own.get(algorithm, {})
 
     def points(self) -> Iterator[tuple[str, "SweepFile"]]:
         """Each point of the grid: its folder's name, which is empty with no grid, and its sweep."""
@@ -70,7 +69,7 @@ def read_sweep_file(path: Path, overrides: Mapping[str, str]) -> SweepFile:
     for name, folder in content["folders"].items():
         if isinstance(folder, str):
             content["folders"][name] = str(path.absolute().parent / Path(folder).expanduser())
-    own = {name: table for name, table in content["hparams"].items() if isinstance(table, dict)}
+    own = _algorithm_tables(content["hparams"])
     if strays := [name for name in own if name not in content.get("algorithms", [])]:
         raise InputError(f"{path}: [hparams.{strays[0]}] names none of the file's algorithms")
     for key, text in overrides.items():
@@ -82,6 +81,10 @@ def read_sweep_file(path: Path, overrides: Mapping[str, str]) -> SweepFile:
         if twice := [value for i, value in enumerate(values) if value in values[:i]]:
             raise InputError(f"{path}: {key} has {twice[0]!r} twice")
     return sweep
+
+
+def _algorithm_tables(hparams: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    return {k: v for k, v in hparams.items() if isinstance(v, dict) and k not in STRUCTURED}
 
 
 def _refuse_misplaced(content: dict[str, Any], path: Path) -> None:
@@ -118,6 +121,8 @@ def _items(text: str) -> list[str]:
 
 def _typed(key: str, text: str) -> Any:
     """The value that `text` spells. What is none stays text, and is refused when it is checked."""
+    if key in STRUCTURED:
+        return from_command_line(key, text)
     field = Settings.model_fields.get(key)
     kinds: list[Any] = [field.annotation] if field else [int, float, bool]
     for kind in kinds:

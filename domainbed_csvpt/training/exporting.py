@@ -41,7 +41,7 @@ def export_onnx(run: Path, out: Path) -> tuple[Classifier, float]:
     algorithm, model = load_named(run, precision="fp32")
     if sum(p.nbytes for p in model._backbone.model.parameters()) >= _MAX_BYTES:
         raise InputError(f"{model._backbone.name} is over the 2 GB that one ONNX file can hold")
-    size, standalone = model.image_size, _Standalone(model).eval().requires_grad_(False)
+    size, standalone = model.image_size, _Standalone(model._merged()).eval().requires_grad_(False)
     images = torch.rand(3, 3, size, size, generator=torch.Generator().manual_seed(0))
     expected = standalone(images).numpy()  # this also builds the encoder, which tracing must not
     with warnings.catch_warnings(action="ignore"):  # they are about the exporter's own internals

@@ -29,7 +29,7 @@ from ..data.reading import list_data, readable
 from ..data.splits import check_splits, check_test_domains
 from ..errors import InputError
 from ..hardware import default_device
-from ..methods import find_method
+from ..methods import begin_method, find_method
 from ..text import visible
 from .confusion import write_confusion
 from .loading import load
@@ -79,7 +79,8 @@ def fit_folder(
     checkpoint_freq: int,
     seed: int,
 ) -> RunFolder:
-    build = find_method(algorithm)
+    find_method(algorithm)
+    settings = settings.for_algorithm(algorithm)
     _check_counts({"steps": (steps, 1), "checkpoint_freq": (checkpoint_freq, 1), "seed": (seed, 0)})
     domains, classes = list_data(data)
     names = [domain.name for domain in domains]
@@ -89,7 +90,7 @@ def fit_folder(
         raise InputError(f"{out} would be taken for a domain or a class: put it outside {data}")
 
     backbone = load_backbone(settings.backbone, settings.image_size)
-    settings = backbone.resolve(settings.for_algorithm(algorithm)).lasting(steps)
+    settings = backbone.resolve(settings).lasting(steps)
     assert settings.batch_size is not None
     domains, notes = readable(domains, classes, settings.skip_unreadable)
     check_splits(sizes_of(domains), HOLDOUT_FRACTION, test_envs, settings.batch_size)
@@ -132,7 +133,7 @@ def fit_folder(
             print(visible(f"csvpt: {note}"), file=sys.stderr)
         feed = ImageFeed(domains, backbone.image_size, default_device())
         torch.default_generator.manual_seed(seed)
-        loop = Loop(build(backbone, classes, settings), feed, plan, run, header)
+        loop = Loop(begin_method(algorithm, backbone, classes, settings), feed, plan, run, header)
         with tqdm(desc=algorithm, total=steps, initial=loop.next_step, unit="step") as bar:
             loop.train(
                 on_step=lambda _: bar.update(),

@@ -46,6 +46,7 @@ def load_named(run: Path, **changes: Any) -> tuple[str, Classifier]:
     known = {k: v for k, v in description.hparams.items() if k in Settings.model_fields}
     # Prediction's length is unknown, so it is not compiled.
     settings = parse_settings(known | {"compile": False} | changes)
+    settings = settings.for_algorithm(description.algorithm)
     backbone = load_backbone(settings.backbone, settings.image_size)
     backbone.check_fingerprint(description.backbone_fingerprint)
     with torch.random.fork_rng(devices=[]):

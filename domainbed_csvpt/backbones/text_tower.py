@@ -1,0 +1,73 @@
+"""An open_clip model's text tower: its own, or one of Hugging Face's."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from ..errors import InputError
+
+_BATCH_SIZE = 256
+_PLACEHOLDER = "a"  # one token in every vocabulary
+
+
+class TextTower:
+    """Frozen. It is no nn.Module, so that it is never part of what is trained or stored."""
+
+    def __init__(self, model: Any, tokenizer: Any) -> None:
+        self.scale = float(model.logit_scale.detach().exp())  # the model's temperature
+        del model.visual
+        self._model, self._tokenizer = model.requires_grad_(False).eval(), tokenizer
+        text = model.text
+        self._embedding = getattr(text, "token_embedding", None)
+        if self._embedding is None:
+            self._embedding = text.transformer.get_input_embeddings()
+        self.width: int = self._embedding.embedding_dim
+        empty, one = tokenizer(["", _PLACEHOLDER])
+        self._padding = int(empty[-1])
+        self._first_word = int((empty != one).nonzero()[0])
+        self._cuts = _ignores_padding(text, self._padding)
+
+    def to(self, device: torch.device) -> "TextTower":
+        self._model.to(device)
+        return self
+
+    def tokenize(self, texts: Sequence[str], context: int = 0) -> Tensor:
+        """[texts, tokens], with room for `context` vectors before each text."""
+        tokens = self._tokenizer([f"{_PLACEHOLDER} " * context + text for text in texts])
+        for text, row in zip(texts, tokens, strict=True):
+            if row[-1] != self._padding:  # the tokenizer has cut it, or nearly
+                after = f" after {context} context vectors" if context else ""
+                raise InputError(
+                    f"{text!r} is too long for the text tower's {len(row)} tokens{after}"
+                )
+        if tokens.max() >= self._embedding.num_embeddings:
+            raise InputError("this backbone's tokenizer has words that its text tower lacks")
+        if self._cuts:
+            tokens = tokens[:, : int((tokens != self._padding).nonzero()[:, 1].max()) + 1]
+        return tokens.to(self._embedding.weight.device)
+
+    def embed(self, tokens: Tensor, context: Tensor | None = None) -> Tensor:
+        """Unit vectors, [texts, F]. `context`, [texts, L, width], fills the room left for it."""
+        if context is None:
+            return F.normalize(self._model.encode_text(tokens), dim=-1)
+        start, end = self._first_word, self._first_word + context.shape[1]
+        with self._embedding.register_forward_hook(
+            lambda _, __, words: torch.cat([words[:, :start], context, words[:, end:]], dim=1)
+        ):
+            return self.embed(tokens)
+
+    @torch.no_grad()
+    def encode(self, texts: Sequence[str]) -> Tensor:
+        starts = range(0, len(texts), _BATCH_SIZE)
+        return torch.cat([self.embed(self.tokenize(texts[i : i + _BATCH_SIZE])) for i in starts])
+
+
+def _ignores_padding(text: Any, padding: int) -> bool:
+    """Only then is it exact to cut a sequence after its end token. SigLIP's and CoCa's don't."""
+    if hasattr(text, "config"):
+        return text.config.pad_token_id == padding
+    causal = getattr(text, "attn_mask", None) is not None
+    return causal and text.cls_emb is None and text.pool_type in ("argmax", "eos")
