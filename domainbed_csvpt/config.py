@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from numpy.random import RandomState
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
@@ -17,6 +17,8 @@ STEPS_BY_DATASET = {"DomainNet": 15001}
 CHECKPOINT_FREQ = 300
 HOLDOUT_FRACTION = 0.2
 EVAL_BATCH_SIZE = 64
+ROUNDS = 100
+ROUNDS_BETWEEN_CHECKPOINTS = 10
 
 BATCH_SIZE = 16
 LARGE_BATCH_SIZE = 8  # the paper halves the batch for ViT-L/14,
@@ -37,12 +39,17 @@ _DEFAULTS_BY_ALGORITHM: dict[str, dict[str, Any]] = {
     # Unaugmented images have their features computed once.
     "ZeroShot": {"head": "cosine", "head_start": "text", "data_augmentation": False},
     "CSVPTPlus": {"head": "cosine", "gate": True, "averaging": True, "lora_rank": 4},
+    "DiPrompT": {"lr": 5e-4, "batch_size": 16},
+    "PromptFL": {"batch_size": 32},
+    "FedCLIP": {"lr": 5e-5, "batch_size": 32, "weight_decay": 0.2},
 }
-_WITHOUT_PROMPTS = ("LinearProbe", "MIRO", "ZeroShot")
+_WITHOUT_PROMPTS = ("LinearProbe", "MIRO", "ZeroShot", "DiPrompT", "PromptFL", "FedCLIP")
 _PARTS = ("head", "head_start", "gate", "averaging", "lora_rank")
 # These hold a list or a table, which a command line spells as JSON.
-STRUCTURED = ("templates", "class_words")
+STRUCTURED = ("templates", "class_words", "domain_words")
 _TEMPLATES = ["a photo of a {}.", "a photo of the {}.", "a picture of a {}.", "an image of a {}."]
+
+Words = Annotated[str, Field(pattern=r"\S")]
 
 
 class Settings(BaseModel):
@@ -67,11 +74,12 @@ class Settings(BaseModel):
     skip_unreadable: bool = False
     miro_lambda: float = Field(default=1.0, ge=0)
     templates: list[str] = Field(default=_TEMPLATES, min_length=1)
-    class_words: dict[str, Annotated[str, Field(pattern=r"\S")]] = {}
+    class_words: dict[str, Words] = {}
     head: Literal["linear", "cosine"] = "linear"
     head_start: Literal["auto", "text", "means"] = "auto"
     gate: bool = False
     averaging: bool = False
+    averaging_delay: int = Field(default=100, ge=0)
     lora_rank: int = Field(default=0, ge=0)
     lora_lr_scale: float = Field(default=0.2, ge=0)
     lr_schedule: Literal["constant", "cosine"] = "constant"
@@ -84,16 +92,13 @@ class Settings(BaseModel):
             raise ValueError("sentences that each have {} where the class goes")
         return templates
 
-    def for_algorithm(self, name: str) -> "Settings":
+    def for_algorithm(self, name: str) -> Self:
         """These settings, with the algorithm's own defaults for those that were not given."""
         own = _DEFAULTS_BY_ALGORITHM.get(name, {})
-        settings = self.model_copy(update={k: own[k] for k in own.keys() - self.model_fields_set})
-        for key in _PARTS if name in _WITHOUT_PROMPTS else ():
-            if getattr(settings, key) != own.get(key, Settings.model_fields[key].default):
-                raise InputError(f"setting {key} is for the prompt variants: {name} can't heed it")
-        if settings.head == "linear" and settings.head_start != "auto":
-            raise InputError("setting head_start is for the cosine head: set head=cosine too")
-        return settings
+        changes = {key: own[key] for key in own.keys() - self.model_fields_set}
+        if name in _WITHOUT_PROMPTS:  # it has no use for them, and its records must not claim any
+            changes |= {key: own.get(key, Settings.model_fields[key].default) for key in _PARTS}
+        return self.model_copy(update=changes)
 
     def lasting(self, steps: int) -> "Settings":
         """These settings for a run of `steps` steps."""
@@ -105,16 +110,39 @@ class Settings(BaseModel):
         return self.model_copy(update={"total_steps": steps})
 
 
+class FederatedSettings(Settings):
+    """What `csvpt federate` and the Flower app take."""
+
+    n_clients: int = Field(default=20, gt=0)
+    clients_per_round: int = Field(default=5, gt=0)
+    client_split: Literal["one-domain", "mixed", "equal-classes"] = "one-domain"
+    local_epochs: int = Field(default=1, gt=0)
+    n_context: int = Field(default=16, gt=0)
+    n_domain_prompts: int | None = Field(default=None, gt=0)
+    domain_words: list[Words] = []
+    diprompt_lambda: float = Field(default=1.0, ge=0)
+    diprompt_beta: float = Field(default=0.2, gt=0)
+
+
+AnySettings = TypeVar("AnySettings", bound=Settings)
+
+
 def draw_lr(algorithm: str, random: RandomState) -> float:
     return float(10 ** random.uniform(*_LR_RANGE_BY_ALGORITHM.get(algorithm, _LR_RANGE)))
 
 
 def parse_settings(values: Mapping[str, Any], *, from_text: bool = False) -> Settings:
+    return parse_as(Settings, values, from_text=from_text)
+
+
+def parse_as(
+    kind: type[AnySettings], values: Mapping[str, Any], *, from_text: bool = False
+) -> AnySettings:
     """Validate `values`. Only command-line text may spell a number or a flag as a string."""
     if from_text:
         values = {key: from_command_line(key, text) for key, text in values.items()}
     try:
-        settings = Settings.model_validate(dict(values), strict=not from_text)
+        settings = kind.model_validate(dict(values), strict=not from_text)
     except ValidationError as error:
         expected: dict[str, list[str]] = {}
         for problem in error.errors():
@@ -123,8 +151,8 @@ def parse_settings(values: Mapping[str, Any], *, from_text: bool = False) -> Set
         raise InputError(
             "; ".join(
                 f"setting {key} is {values[key]!r}, but should be {' or '.join(wanted)}"
-                if key in Settings.model_fields
-                else unknown("setting", key, Settings.model_fields)
+                if key in kind.model_fields
+                else unknown("setting", key, kind.model_fields)
                 for key, wanted in expected.items()
             )
         ) from None
@@ -136,8 +164,8 @@ def parse_settings(values: Mapping[str, Any], *, from_text: bool = False) -> Set
 def from_command_line(key: str, text: str) -> Any:
     if key not in STRUCTURED:
         return text
-    if key == "templates" and not text.startswith("["):
-        return [text]
+    if key != "class_words" and not text.startswith("["):
+        return [text] if key == "templates" else [words.strip() for words in text.split(",")]
     try:
         return json.loads(text)
     except ValueError as error:

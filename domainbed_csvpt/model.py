@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from .attention import AttentionChanges
 from .backbones import Backbone
@@ -15,27 +14,9 @@ from .backbones.vit import inspect_vit
 from .config import Settings
 from .encoder import Encoder
 from .errors import InputError
+from .heads import CosineHead
 from .prompts import Prompts
 from .tower import Tower
-
-
-class CosineHead(nn.Module):
-    """Logits are the cosines between a feature and the rows of `weight`, times `scale`."""
-
-    scale: Tensor
-
-    def __init__(self, n_features: int, n_classes: int) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(F.normalize(torch.randn(n_classes, n_features), dim=1))
-        self.register_buffer("scale", torch.tensor(1.0))
-
-    @torch.no_grad()
-    def start(self, rows: Tensor, scale: float) -> None:
-        self.weight.copy_(rows)
-        self.scale.fill_(scale)
-
-    def forward(self, features: Tensor) -> Tensor:
-        return self.scale * F.linear(F.normalize(features, dim=1), F.normalize(self.weight, dim=1))
 
 
 class Classifier(nn.Module):

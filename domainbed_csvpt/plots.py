@@ -3,9 +3,11 @@
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
-from .errors import import_extra
+from .errors import InputError, import_extra
+from .files import check_output
 
 # A name with dollar signs is no formula, and a PDF's text stays text.
 _STYLE = {"text.parse_math": False, "text.usetex": False, "pdf.fonttype": 42, "font.size": 9}
@@ -13,6 +15,15 @@ _STYLE = {"text.parse_math": False, "text.usetex": False, "pdf.fonttype": 42, "f
 
 def require_matplotlib() -> Any:
     return import_extra("matplotlib", "plots")
+
+
+def figure_suffix(out: Path) -> str:
+    """The format of the figure `out`. Raises now what writing it would."""
+    if (suffix := out.suffix.lower().lstrip(".")) not in ("png", "pdf", "svg"):
+        raise InputError(f"--out {out} should end in .png, .pdf or .svg")
+    check_output(out)
+    require_matplotlib()
+    return suffix
 
 
 @contextmanager

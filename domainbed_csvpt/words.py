@@ -70,3 +70,10 @@ def starts_from_text(classes: Sequence[str], settings: Settings) -> bool:
         return settings.head_start == "text"
     named = any(c.isalpha() for words in class_words(classes, settings) for c in words)
     return bool(settings.class_words) or (named and has_text_tower(settings.backbone))
+
+
+def check_words(classes: Sequence[str], settings: Settings) -> None:
+    """Raise now what starting the head would, before any image is read."""
+    class_words(classes, settings)
+    if settings.head == "cosine" and starts_from_text(classes, settings):
+        text_head(classes, settings)

@@ -12,7 +12,7 @@ from types import ModuleType
 import torch
 from torch import nn
 
-from ..config import BATCH_SIZE, LARGE_BATCH_SIZE, LARGE_WIDTH, Settings
+from ..config import BATCH_SIZE, LARGE_BATCH_SIZE, LARGE_WIDTH, AnySettings
 from ..errors import InputError, describe
 from .source import Pretrained
 from .text_tower import TextTower
@@ -48,7 +48,7 @@ class Backbone:
         shared = {id(p): nn.Parameter(p.data, False) for p in self.model.parameters()}
         return copy.deepcopy(self.model, shared)
 
-    def resolve(self, settings: Settings) -> Settings:
+    def resolve(self, settings: AnySettings) -> AnySettings:
         """`settings`, with those filled in that depend on the backbone."""
         batch_size = LARGE_BATCH_SIZE if self.vit.width >= LARGE_WIDTH else BATCH_SIZE
         return settings.model_copy(

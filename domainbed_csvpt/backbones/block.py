@@ -67,8 +67,8 @@ class Block(nn.Module):
         q, k, v = self._project(x, prompts, changes, class_token_only)
         mixed = F.scaled_dot_product_attention(q, k, v)
         if changes.gate is not None:
-            context = (part[:, :, : changes.tokens] for part in (q, k, v))
-            mixed = _gated(F.scaled_dot_product_attention(*context), mixed, changes.gate)
+            q, k, v = (part[:, :, : changes.tokens] for part in (q, k, v))
+            mixed = _gated(F.scaled_dot_product_attention(q, k, v), mixed, changes.gate)
         x = x[:, :1] if class_token_only else x
         x = x + self.scale1(self.projection(mixed.transpose(1, 2).flatten(2)))
         return x + self.scale2(self.mlp(self.norm2(x)))

@@ -21,7 +21,7 @@ class TextTower:
         del model.visual
         self._model, self._tokenizer = model.requires_grad_(False).eval(), tokenizer
         text = model.text
-        self._embedding = getattr(text, "token_embedding", None)
+        self._embedding: Any = getattr(text, "token_embedding", None)
         if self._embedding is None:
             self._embedding = text.transformer.get_input_embeddings()
         self.width: int = self._embedding.embedding_dim
@@ -58,6 +58,13 @@ class TextTower:
             lambda _, __, words: torch.cat([words[:, :start], context, words[:, end:]], dim=1)
         ):
             return self.embed(tokens)
+
+    def vectors(self, text: str) -> Tensor:
+        """The token embeddings of the text's own words, [tokens, width]."""
+        empty, row = self._tokenizer(["", text])
+        length = int((row != self._padding).sum() - (empty != self._padding).sum())
+        words = row[self._first_word : self._first_word + length]
+        return self._embedding(words.to(self._embedding.weight.device))
 
     @torch.no_grad()
     def encode(self, texts: Sequence[str]) -> Tensor:

@@ -9,10 +9,11 @@ from typing import Any
 from domainbed import datasets
 from torchvision import transforms
 
-from ..config import CLASSES_KEY, DOMAINS_KEY, STEPS_BY_DATASET
+from ..config import ALGORITHM_KEY, CLASSES_KEY, DOMAINS_KEY, STEPS_BY_DATASET, Settings
 from ..data.splits import check_splits, check_test_domains
 from ..errors import InputError
 from ..hardware import usable_cores
+from ..words import check_words
 from .image_folders import wrap_image_folders
 from .named_datasets import register_from_environment
 from .settings import resolve, uses_our_backbone
@@ -34,9 +35,11 @@ def _wrap(dataset_class: Any) -> None:
         if not uses_our_backbone(hparams):
             stock_init(self, *args, **kwargs)
             return
-        resolve(hparams)
+        _, settings = resolve(hparams)
         stock_init(self, *args, **kwargs)
         _adapt(self, given["test_envs"], hparams)
+        if ALGORITHM_KEY in hparams:
+            _check_for_method(self, hparams, settings)
 
     dataset_class.__init__ = __init__
 
@@ -52,10 +55,25 @@ def _adapt(dataset: Any, test_envs: Sequence[int], hparams: dict[str, Any]) -> N
     dataset.N_STEPS = STEPS_BY_DATASET.get(type(dataset).__name__, dataset.N_STEPS)
     # Each of about three loaders a domain starts this many processes.
     dataset.N_WORKERS = min(dataset.N_WORKERS, usable_cores() // len(domains))
-    if (holdout := _holdout_of_stock_train()) is not None:
+    if args := _args_of_stock_train():
         names = hparams.get(DOMAINS_KEY) or [f"number {i}" for i in range(len(domains))]
         sizes = dict(zip(names, map(len, domains), strict=False))
-        check_splits(sizes, holdout, test_envs, hparams["batch_size"])
+        check_splits(sizes, args.holdout_fraction, test_envs, hparams["batch_size"])
+
+
+def _check_for_method(dataset: Any, hparams: dict[str, Any], settings: Settings) -> None:
+    if hparams[ALGORITHM_KEY] == "ZeroShot":
+        dataset.N_STEPS = 1  # more would change nothing
+    if settings.averaging and settings.total_steps and (args := _args_of_stock_train()):
+        settings.lasting(args.steps or dataset.N_STEPS)
+    name = type(dataset).__name__
+    if CLASSES_KEY in hparams:
+        check_words(hparams[CLASSES_KEY], settings)
+    elif settings.head_start == "text" and not (settings.class_words or name.startswith("Debug")):
+        raise InputError(
+            f"{name} does not name its classes, so the text tower has nothing to read: "
+            f"list them in the order of their labels, as {CLASSES_KEY} in --hparams"
+        )
 
 
 def _class_names(domains: list[Any]) -> list[str] | None:
@@ -81,12 +99,12 @@ def _set_size(domain: Any, size: int) -> bool:
     return bool(sized)
 
 
-def _holdout_of_stock_train() -> float | None:
-    # `train` tells no dataset its holdout, and hangs for ever on a batch larger than a split.
+def _args_of_stock_train() -> Any:
+    # `train` tells no dataset its arguments, and hangs for ever on a batch larger than a split.
     main = sys.modules["__main__"]
     if getattr(main.__spec__, "name", None) != "domainbed.scripts.train":
         return None
-    return main.args.holdout_fraction
+    return main.args
 
 
 def _register() -> None:

@@ -11,7 +11,16 @@ import typer
 from typer import Argument, Option
 
 from .. import __version__
-from ..config import CHECKPOINT_FREQ, STEPS, Settings, parse_settings
+from ..config import (
+    CHECKPOINT_FREQ,
+    ROUNDS,
+    ROUNDS_BETWEEN_CHECKPOINTS,
+    STEPS,
+    FederatedSettings,
+    Settings,
+    parse_as,
+    parse_settings,
+)
 from ..errors import InputError, RunError, describe, import_extra
 
 # Flower holds typer at a release that raises click's errors. Later ones have their own.
@@ -106,6 +115,64 @@ def fit(
         seed=seed,
     )
     print_summary(run)
+
+
+@app.command()
+def federate(
+    data: Annotated[Path, Argument(help=_DATA_HELP)],
+    out: Annotated[Path, Option(metavar="RUN", help="The run folder to write.")],
+    test_domain: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="A domain to score, which no client holds. May be repeated."),
+    ] = None,
+    algorithm: Annotated[
+        str, Option(help="DiPrompT, PromptFL, FedCLIP, ZeroShot, or a visual one such as CSVPT.")
+    ] = "DiPrompT",
+    rounds: Annotated[int, Option(help="Rounds of training.")] = ROUNDS,
+    checkpoint_freq: Annotated[
+        int, Option(help="Rounds between evaluations.")
+    ] = ROUNDS_BETWEEN_CHECKPOINTS,
+    seed: Annotated[int, Option(help="Seeds the splits, the clients and the training.")] = 0,
+    assignments: Assignments = None,
+) -> None:
+    """Simulate clients that keep their images. Run it again to resume after an interruption.
+
+    Example: csvpt federate photos --out run --test-domain sketch --set n_clients=10
+    """
+    settings = parse_as(FederatedSettings, _assigned(assignments), from_text=True)
+    from ..federated.simulation import prepare
+    from .federate import run_simulation
+
+    simulation = prepare(
+        data,
+        out,
+        settings,
+        test_domains=test_domain or (),
+        algorithm=algorithm,
+        rounds=rounds,
+        checkpoint_freq=checkpoint_freq,
+        seed=seed,
+    )
+    run_simulation(simulation, out)
+
+
+@app.command()
+def distance(
+    data: Annotated[Path, Argument(help=_DATA_HELP)],
+    out: Annotated[
+        Path | None, Option(metavar="FIGURE.png", help="Also draw a heat map: .png, .pdf or .svg.")
+    ] = None,
+    json: Annotated[bool, Option("--json", help="One JSON object, with both matrices.")] = False,
+    assignments: Assignments = None,
+) -> None:
+    """Print how far apart the domains lie in the backbone's features.
+
+    Example: csvpt distance photos --out distances.png
+    """
+    settings = _settings(assignments)
+    from .distance import print_distances
+
+    print_distances(data, settings, out, as_json=json)
 
 
 @app.command()

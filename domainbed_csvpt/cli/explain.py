@@ -6,21 +6,16 @@ from pathlib import Path
 from ..data.decoding import open_image, refusing_truncated_files
 from ..errors import InputError
 from ..explain.figure import columns_for, draw
-from ..files import check_output, write_whole
-from ..plots import require_matplotlib
+from ..files import write_whole
+from ..plots import figure_suffix
 from ..text import text_table
 from ..training.loading import load_named
 
-_SUFFIXES = ("png", "pdf", "svg")
-
 
 def explain_runs(runs: Sequence[Path], paths: Sequence[Path], out: Path) -> None:
-    if (suffix := out.suffix.lower().lstrip(".")) not in _SUFFIXES:
-        raise InputError(f"--out {out} should end in .png, .pdf or .svg")
+    suffix = figure_suffix(out)
     if any(out.resolve() == path.resolve() for path in paths):
         raise InputError(f"--out {out} would overwrite the image: choose another name")
-    check_output(out)
-    require_matplotlib()
     with refusing_truncated_files():
         images = [open_image(str(path)) for path in paths]
     models = [load_named(run) for run in runs]

@@ -11,8 +11,9 @@ from ..training.run_folder import DESCRIPTION, RunFolder
 def print_summary(run: RunFolder) -> None:
     record = select(run.read_records())
     description = json.loads((run.path / DESCRIPTION).read_bytes())
+    unit = "round" if "rounds" in record["args"] else "step"
     print(
-        f"{record['args']['algorithm']} on {record['hparams']['backbone']}: kept step "
+        f"{record['args']['algorithm']} on {record['hparams']['backbone']}: kept {unit} "
         f"{record['step']}, with {validation_accuracy(record):.1%} on the training domains' "
         "held-out images"
     )

@@ -1,9 +1,10 @@
 """Decoded images in memory-mapped files, one for each domain and image size, that jobs share."""
 
+import hashlib
 import math
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ from .images import decode, row_type
 
 DEFAULT_GB = 50
 _PREFIX = "csvpt-images-"
+_LOCK = ".csvpt-images.lock"
 _VERSION = 2  # changes with what `decode` gives
 _CHUNK = 256  # images in memory at a time
 
@@ -56,14 +58,31 @@ class ImageCache:
             if found[i] is not None:
                 continue
             self.folder.mkdir(parents=True, exist_ok=True)
-            with FileLock(self.folder / ".csvpt-images.lock"):
+            with FileLock(self.folder / _LOCK):
                 needed = len(domain.paths) * row_type(size).itemsize
                 if _map(path, domain, size) is None and self._make_room(path, needed, paths):
                     _fill(path, domain, size)
                 found[i] = _map(path, domain, size)
         return found
 
-    def _path(self, domain: Domain, size: int) -> Path:
+    def derived(
+        self, domain: Domain, size: int, maker: str, make: Callable[[], NDArray[Any]]
+    ) -> NDArray[Any]:
+        """What `make` computes from the domain's images. `maker` holds all else it depends on."""
+        if not self.limit:
+            return make()
+        path = self._path(domain, f"{size}.{hashlib.sha256(maker.encode()).hexdigest()[:32]}")
+        with suppress(OSError, ValueError, EOFError):  # not made yet, or cut short
+            return np.load(path)
+        rows = make()
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(self.folder / _LOCK):
+            if self._make_room(path, rows.nbytes, [self._path(domain, size)]):
+                with replacing(path) as file:
+                    np.save(file, rows)
+        return rows
+
+    def _path(self, domain: Domain, size: int | str) -> Path:
         name = f"{_PREFIX}{_VERSION}-{domain.place}-{size}-{domain.signature.state[:32]}"
         return self.folder / name
 

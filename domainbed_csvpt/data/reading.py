@@ -30,6 +30,11 @@ def list_data(data: Path) -> tuple[list[Domain], list[str]]:
     return domains, classes
 
 
+def check_outside(out: Path, data: Path) -> None:
+    if out.resolve().is_relative_to(data.resolve()):
+        raise InputError(f"{out} would be taken for a domain or a class: put it outside {data}")
+
+
 def readable(
     domains: Sequence[Domain], classes: Sequence[str], skip_unreadable: bool
 ) -> tuple[list[Domain], list[str]]:

@@ -6,6 +6,7 @@ from functools import partial
 from ..backbones import Backbone
 from ..config import Settings, unknown
 from ..errors import InputError
+from ..heads import TEXT_METHODS
 from ..patching import VARIANTS
 from .base import Method
 from .linear_probe import LinearProbe
@@ -25,6 +26,8 @@ METHODS: dict[str, Builder] = {
 
 
 def find_method(name: str) -> Builder:
+    if name in TEXT_METHODS:
+        raise InputError(f"{name} is a federated algorithm: run it with csvpt federate")
     if name not in METHODS:
         raise InputError(unknown("algorithm", name, METHODS))
     return METHODS[name]

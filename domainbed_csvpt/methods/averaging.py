@@ -4,7 +4,14 @@ import math
 from functools import cache
 from itertools import accumulate
 
+_BETA = 0.5  # CLIPood's
 _LONGEST_MEMORY = 1000  # steps, of the exponential average
+
+
+def run_share(step: int, last: int, delay: int) -> float:
+    """CLIPood's average, begun after `delay` steps or half of the run, whichever comes first."""
+    first = min(delay, last // 2)
+    return beta_share(max(step - first, 0), last - first, _BETA)
 
 
 def beta_share(step: int, last: int, beta: float) -> float:

@@ -13,14 +13,14 @@ from ..attention import AttentionChanges
 from ..backbones import Backbone
 from ..config import Settings
 from ..errors import InputError
-from ..model import Classifier, CosineHead
+from ..heads import CosineHead
+from ..model import Classifier
 from ..patching import Variant
 from ..words import starts_from_text, text_head
-from .averaging import beta_share, exponential_share
+from .averaging import exponential_share, run_share
 from .base import Method, Minibatches, joined
 from .class_means import ClassMeans
 
-_BETA = 0.5  # CLIPood's
 _GATE_LR_SCALE = 10  # it has the whole way from 0 to 1 to go
 _COSINE_LR_SCALE = 0.1  # a temperature of up to 100 magnifies each of its steps
 
@@ -107,7 +107,7 @@ class PromptTuning(Method):
         elif self.settings.averaging:
             if self.steps_taken > last:
                 raise InputError(f"the run is longer than total_steps, {self.settings.total_steps}")
-            self._average(beta_share(self.steps_taken, last, _BETA))
+            self._average(run_share(self.steps_taken, last, self.settings.averaging_delay))
         return losses
 
     @torch.no_grad()

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..model import CosineHead
+from ..heads import CosineHead
 from ..words import text_head
 from .base import Minibatches, joined
 from .linear_probe import LinearProbe

@@ -5,14 +5,21 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from ..config import ALGORITHM_KEY, FINGERPRINT_KEY, HOLDOUT_FRACTION, Settings
+from ..config import (
+    ALGORITHM_KEY,
+    DOMAINS_KEY,
+    FINGERPRINT_KEY,
+    HOLDOUT_FRACTION,
+    FederatedSettings,
+    Settings,
+)
 from .runs import Run
 
 Conditions = dict[str, Any]
 
 STOCK_NETWORK = "DomainBed's own"
 # Where these differ between two algorithms, a reader must see it.
-SHARED = ("backbone", "image_size", "steps", "holdout_fraction", "data")
+SHARED = ("backbone", "image_size", "steps", "rounds", "holdout_fraction", "data")
 _ARGUMENTS = {
     "steps": None,
     "checkpoint_freq": None,
@@ -26,7 +33,7 @@ def smallest_training_split(run: Run) -> int | None:
     """Records hold no image counts, but their `epoch` is reckoned from this one."""
     last = run.records[-1]
     if not last.get("epoch") or "batch_size" not in run.hparams:
-        return None
+        return run.args.get("smallest_training_split")
     return round(last["step"] / last["epoch"] * run.hparams["batch_size"])
 
 
@@ -73,9 +80,18 @@ def _own_conditions(run: Run) -> Conditions:
     conditions: Conditions = json.loads(text) if isinstance(text, str) and text else {}
     if by_fit or ALGORITHM_KEY in hparams:
         unfixed = {"total_steps"} if by_fit else {"total_steps", "lr"}
-        defaults = Settings().model_dump(exclude=unfixed)
+        defaults = (FederatedSettings if run.is_federated else Settings)().model_dump(
+            exclude=unfixed
+        )
         conditions |= {key: hparams.get(key, default) for key, default in defaults.items()}
         conditions.pop("total_steps", None)
+        if conditions["averaging"] and not (run.is_federated or hparams.get("total_steps")):
+            conditions["averaging"] = "exponential"
+    if run.is_federated:
+        tests, names = args["test_envs"], hparams[DOMAINS_KEY]
+        sources = "+".join(name for i, name in enumerate(names) if i not in tests)
+        conditions["trained_on"] = {0: "all", 1: "the others"}.get(len(tests), sources)
+        conditions["rounds"] = args["rounds"]
     conditions |= {key: args.get(key, default) for key, default in _ARGUMENTS.items()}
     conditions["backbone"] = hparams.get("backbone", STOCK_NETWORK)
     conditions["image_size"] = hparams.get("image_size")

@@ -18,9 +18,11 @@ from .selection import RULES, Choice
 
 AVERAGE = "average"
 # The order of the paper's tables. Other algorithms come first.
-_ORDER = ["ERM", "DANN", "CORAL", "MIRO", "LinearProbe"]
+_ORDER = ["ERM", "DANN", "CORAL", "MIRO", "ZeroShot", "LinearProbe"]
 _ORDER += [name + depth for depth in ("Shallow", "") for name in ("VPT", "SVPT", "CSVPT")]
-_USUAL_PAIRS = [("CSVPT", "VPT"), ("CSVPTShallow", "VPTShallow")]
+_ORDER += ["CSVPTPlus", "PromptFL", "FedCLIP", "DiPrompT"]
+_USUAL_PAIRS = [("CSVPT", "VPT"), ("CSVPTShallow", "VPTShallow"), ("CSVPTPlus", "CSVPT")]
+_USUAL_PAIRS += [(name, "ZeroShot") for name in ("CSVPTPlus", "PromptFL", "FedCLIP", "DiPrompT")]
 
 
 @dataclass(frozen=True)

@@ -79,6 +79,7 @@ def is_partial_benchmark(run: Run) -> bool:
 def has_the_papers_data(run: Run) -> bool:
     return (
         run.args["dataset"] in BENCHMARKS
+        and not run.is_federated
         and run.n_domains == len(BENCHMARKS[run.args["dataset"]].sizes)
         and not is_partial_benchmark(run)
         and run.args.get("holdout_fraction", HOLDOUT_FRACTION) == HOLDOUT_FRACTION

@@ -11,6 +11,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
+from ..config import DOMAINS_KEY
 from ..errors import InputError
 from ..sweep.jobs import Job
 from ..sweep.runner import is_job
@@ -45,7 +46,13 @@ class Run:
         return self.records[0]["hparams"]
 
     @property
+    def is_federated(self) -> bool:
+        return "rounds" in self.args
+
+    @property
     def n_domains(self) -> int:
+        if self.is_federated:
+            return len(self.hparams[DOMAINS_KEY])
         return len(list(takewhile(lambda i: f"env{i}_out_acc" in self.records[0], count())))
 
 
@@ -106,10 +113,10 @@ def _check(run: Run) -> None:
         raise _Unusable(f"damaged: {RECORDS} holds the records of more than one run")
     if steps[-1] + 1 < (run.args.get("steps") or 0):
         raise _Unusable(f"half-written: its records end at step {steps[-1]} of {run.args['steps']}")
-    if not tests or not set(tests) < set(range(run.n_domains)):
+    if not (tests or run.is_federated) or not set(tests) < set(range(run.n_domains)):
         raise _Unusable(f"no score: its test_envs are {tests}, with {run.n_domains} domains")
     needed = [f"env{i}_out_acc" for i in range(run.n_domains)] + [f"env{i}_in_acc" for i in tests]
-    for record in run.records:
+    for record in run.records if tests else run.records[-1:]:
         for key, value in record.items():
             if isinstance(value, float) and not math.isfinite(value):
                 raise _Unusable(f"failed: {key} is not finite at step {record['step']}")

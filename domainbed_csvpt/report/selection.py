@@ -49,24 +49,27 @@ def _leave_one_out(run: Run, test: int, pairs: Sequence[Run]) -> Scored:
     ]
 
 
+SEEN = "seen-domains"  # for federated runs that leave no domain out
 RULES: dict[str, Rule] = {
     "training-domain": _training_domain,
     "test-domain": _test_domain,
     "oracle": _oracle,
     "leave-one-out": _leave_one_out,
+    SEEN: _oracle,
 }
 MEANINGS = {
     "training-domain": "the best checkpoint on the source domains' held-out images",
     "test-domain": "the best checkpoint on the test domain's held-out images, as in the paper",
     "oracle": "the best last checkpoint on the test domain's held-out images, as in DomainBed",
     "leave-one-out": "the best checkpoint on source domains that were left out in turn",
+    SEEN: "the last round, and scores held-out images of the domains that it trained on",
 }
 
 
 def choose(rule: str, runs: Sequence[Run], test: int) -> Choice | None:
     """`runs` are those of one trial that differ only in their test domains and drawn settings."""
     choices = []
-    for run in (run for run in runs if run.args["test_envs"] == [test]):
+    for run in (run for run in runs if _is_scored(run, rule, test)):
         pairs = [
             other
             for other in runs
@@ -76,6 +79,14 @@ def choose(rule: str, runs: Sequence[Run], test: int) -> Choice | None:
         ]
         if scored := RULES[rule](run, test, pairs):
             score, record = max(scored, key=lambda pair: pair[0])
-            choices.append(Choice(run, record["step"], score, record[f"env{test}_in_acc"]))
+            accuracy = record[f"env{test}_{'out' if rule == SEEN else 'in'}_acc"]
+            choices.append(Choice(run, record["step"], score, accuracy))
     # Of a run's equal checkpoints the first counts, but of equal runs the last draw.
     return max(choices, key=lambda c: (c.validation, c.run.args["hparams_seed"]), default=None)
+
+
+def _is_scored(run: Run, rule: str, test: int) -> bool:
+    tests = run.args["test_envs"]
+    if rule == SEEN:
+        return not tests
+    return test in tests if run.is_federated else tests == [test]

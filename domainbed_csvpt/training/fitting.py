@@ -25,17 +25,18 @@ from ..data.domains import Domain, digest, sizes_of
 from ..data.faults import files_in_two_domains
 from ..data.feeds import ImageFeed
 from ..data.names import find_name
-from ..data.reading import list_data, readable
+from ..data.reading import check_outside, list_data, readable
 from ..data.splits import check_splits, check_test_domains
 from ..errors import InputError
 from ..hardware import default_device
 from ..methods import begin_method, find_method
 from ..text import visible
+from ..words import check_words
 from .confusion import write_confusion
 from .loading import load
 from .loop import Loop, check_same_run, validation_accuracy
 from .plan import Plan
-from .run_folder import CHECKPOINT, DESCRIPTION, RECORDS, STOCK_MODEL, TENSORS, RunFolder
+from .run_folder import RunFolder
 
 
 def fit(
@@ -81,17 +82,17 @@ def fit_folder(
 ) -> RunFolder:
     find_method(algorithm)
     settings = settings.for_algorithm(algorithm)
-    _check_counts({"steps": (steps, 1), "checkpoint_freq": (checkpoint_freq, 1), "seed": (seed, 0)})
+    check_counts({"steps": (steps, 1), "checkpoint_freq": (checkpoint_freq, 1), "seed": (seed, 0)})
     domains, classes = list_data(data)
     names = [domain.name for domain in domains]
     test_envs = [] if test_domain is None else [find_name("test domain", test_domain, names)]
     check_test_domains(test_envs, len(domains))
-    if out.resolve().is_relative_to(data.resolve()):
-        raise InputError(f"{out} would be taken for a domain or a class: put it outside {data}")
+    check_outside(out, data)
 
     backbone = load_backbone(settings.backbone, settings.image_size)
     settings = backbone.resolve(settings).lasting(steps)
     assert settings.batch_size is not None
+    check_words(classes, settings)
     domains, notes = readable(domains, classes, settings.skip_unreadable)
     check_splits(sizes_of(domains), HOLDOUT_FRACTION, test_envs, settings.batch_size)
     shared: dict[str, Any] = {
@@ -128,8 +129,8 @@ def fit_folder(
         if run.is_done:
             check_same_run(run.read_records()[0], header, run)
             return run
-        _refuse_foreign_run(out)
-        for note in (*notes, *_leaks(domains)):
+        run.refuse_foreign()
+        for note in (*notes, *leaks(domains)):
             print(visible(f"csvpt: {note}"), file=sys.stderr)
         feed = ImageFeed(domains, backbone.image_size, default_device())
         torch.default_generator.manual_seed(seed)
@@ -146,7 +147,7 @@ def fit_folder(
     return run
 
 
-def _leaks(domains: Sequence[Domain]) -> list[str]:
+def leaks(domains: Sequence[Domain]) -> list[str]:
     if not (groups := files_in_two_domains(domains)):
         return []
     return [
@@ -155,15 +156,7 @@ def _leaks(domains: Sequence[Domain]) -> list[str]:
     ]
 
 
-def _check_counts(counts: Mapping[str, tuple[int, int]]) -> None:
+def check_counts(counts: Mapping[str, tuple[int, int]]) -> None:
     for name, (value, least) in counts.items():
         if type(value) is not int or not least <= value < 2**32:
             raise InputError(f"{name} is {value!r}, but should be a whole number from {least} up")
-
-
-def _refuse_foreign_run(out: Path) -> None:
-    if (out / CHECKPOINT).exists():
-        return  # the loop checks whose it is
-    for name in (RECORDS, TENSORS, DESCRIPTION, STOCK_MODEL):
-        if (out / name).exists():
-            raise InputError(f"{out} already holds another run's {name}: choose a new folder")

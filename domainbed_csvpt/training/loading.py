@@ -10,9 +10,10 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from ..backbones import load_backbone
+from ..backbones import Backbone, load_backbone
 from ..config import ALGORITHM_KEY, CLASSES_KEY, FINGERPRINT_KEY, Settings, parse_settings
 from ..errors import InputError
+from ..heads import TEXT_METHODS, federated_head
 from ..methods import METHODS, find_method
 from ..model import Classifier
 from ..text import read_text
@@ -42,7 +43,8 @@ def load(run: str | os.PathLike[str]) -> Classifier:
 def load_named(run: Path, **changes: Any) -> tuple[str, Classifier]:
     """The algorithm's name and the model, with `changes` to its settings."""
     description, tensors, source = _read(run)
-    build = find_method(description.algorithm)
+    if description.algorithm not in TEXT_METHODS:
+        find_method(description.algorithm)
     known = {k: v for k, v in description.hparams.items() if k in Settings.model_fields}
     # Prediction's length is unknown, so it is not compiled.
     settings = parse_settings(known | {"compile": False} | changes)
@@ -50,7 +52,9 @@ def load_named(run: Path, **changes: Any) -> tuple[str, Classifier]:
     backbone = load_backbone(settings.backbone, settings.image_size)
     backbone.check_fingerprint(description.backbone_fingerprint)
     with torch.random.fork_rng(devices=[]):
-        model = build(backbone, description.classes, settings).model
+        model = _untrained(description, backbone, settings)
+    # The text tower's outputs for learned context vectors are in the head already.
+    tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith("text.")}
     expected, found = _shapes(model.state_dict()), _shapes(tensors)
     if wrong := [
         name for name in sorted({*found, *expected}) if found.get(name) != expected.get(name)
@@ -61,6 +65,16 @@ def load_named(run: Path, **changes: Any) -> tuple[str, Classifier]:
         raise InputError(f"{source} has values that are not finite in {', '.join(broken)}")
     model.load_state_dict(tensors)
     return description.algorithm, model.eval()
+
+
+def _untrained(description: _Description, backbone: Backbone, settings: Settings) -> Classifier:
+    algorithm, classes = description.algorithm, description.classes
+    if algorithm not in TEXT_METHODS:
+        return METHODS[algorithm](backbone, classes, settings).model
+    model = Classifier(backbone, None, classes, settings)
+    n_domains = len(description.hparams.get("domain_words", ()))
+    model.head = federated_head(algorithm, backbone.n_features, len(classes), n_domains)
+    return model
 
 
 def _read(path: Path) -> tuple[_Description, dict[str, Tensor], Path]:

@@ -1,6 +1,7 @@
 """The package's one training loop, for anything with DomainBed's `update` and `predict`."""
 
 import json
+import re
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -71,8 +72,14 @@ class Loop:
                 began = time.perf_counter()
             on_step(step + 1)
         if isinstance(self.algorithm, Method):
-            chosen = select(self.records)
-            self.run.write_model(self.algorithm, chosen, self.best, list(self.feed.sizes))
+            self.run.write_model(
+                self.best,
+                select(self.records),
+                classes=self.algorithm.model.classes,
+                domains=list(self.feed.sizes),
+                settings=self.algorithm.settings,
+                fingerprint=self.algorithm.backbone.fingerprint,
+            )
 
     def _updates(self, start: int) -> Iterator[Mapping[str, Any]]:
         if start == self.plan.steps:
@@ -89,7 +96,7 @@ class Loop:
     def _score(self, step: int, means: dict[str, float]) -> Record:
         self.algorithm.eval()
         scores = {
-            key: _accuracy(self.algorithm, self.feed.batches(requests))
+            key: accuracy(self.algorithm.predict, self.feed.batches(requests))
             for key, requests in self.schedule.scoring(step)
         }
         self.algorithm.train()
@@ -121,7 +128,7 @@ class Loop:
         self.run.write_records(self.records)
 
     def _resume(self, checkpoint: dict[str, Any]) -> None:
-        check_same_run(checkpoint["records"][0], self.header, self.run)
+        check_same_run(checkpoint.get("header") or checkpoint["records"][0], self.header, self.run)
         if checkpoint["data"] != self.feed.digest:
             raise _images_changed(self.run)
         state = checkpoint["algorithm"]
@@ -134,8 +141,9 @@ class Loop:
 def validation_accuracy(record: Record) -> float:
     """The mean over the source domains' `out` splits."""
     tests = record["args"]["test_envs"]
-    n_domains = sum(key.endswith("_out_acc") for key in record)
-    return float(np.mean([record[f"env{i}_out_acc"] for i in range(n_domains) if i not in tests]))
+    # A real client that was away at a checkpoint has no score there.
+    scored = sorted(int(key[3:-8]) for key in record if re.fullmatch(r"env\d+_out_acc", key))
+    return float(np.mean([record[f"env{i}_out_acc"] for i in scored if i not in tests]))
 
 
 def select(records: Iterable[Record]) -> Record:
@@ -169,10 +177,10 @@ def _images_changed(run: RunFolder) -> InputError:
 
 
 @torch.no_grad()
-def _accuracy(algorithm: Any, batches: Iterable[Batch]) -> float:
+def accuracy(predict: Callable[[Tensor], Tensor], batches: Iterable[Batch]) -> float:
     hits, peaks = [], []
     for x, y in batches:
-        logits = algorithm.predict(x)
+        logits = predict(x)
         hits.append((logits[:, 0] > 0 if logits.shape[1] == 1 else logits.argmax(1)) == y)
         peaks.append(logits.abs().max())
     check_finite(torch.stack(peaks), "a prediction")

@@ -13,9 +13,9 @@ from filelock import FileLock, Timeout
 from safetensors.torch import save
 from torch import Tensor
 
+from ..config import Settings
 from ..errors import InputError
 from ..files import write_json, write_whole
-from ..methods.base import Method
 
 FORMAT = 1
 RECORDS = "results.jsonl"
@@ -51,6 +51,15 @@ class RunFolder:
         with held:
             yield
 
+    def refuse_foreign(self) -> None:
+        if (self.path / CHECKPOINT).exists():
+            return  # whose it is, is checked when it is read
+        for name in (RECORDS, TENSORS, DESCRIPTION, STOCK_MODEL):
+            if (self.path / name).exists():
+                raise InputError(
+                    f"{self.path} already holds another run's {name}: choose a new folder"
+                )
+
     def read_records(self) -> list[Record]:
         try:
             return [json.loads(line) for line in (self.path / RECORDS).read_bytes().splitlines()]
@@ -79,18 +88,25 @@ class RunFolder:
         write_whole(self.path / name, buffer.getbuffer())
 
     def write_model(
-        self, method: Method, record: Record, tensors: dict[str, Tensor], domains: Sequence[str]
+        self,
+        tensors: dict[str, Tensor],
+        record: Record,
+        *,
+        classes: Sequence[str],
+        domains: Sequence[str],
+        settings: Settings,
+        fingerprint: str,
     ) -> None:
-        """Store `tensors`, which `method` had when `record` was made."""
+        """Store `tensors`, which `record` has the scores of."""
         write_whole(self.path / TENSORS, save(tensors))
         description = {
             "format": FORMAT,
             "algorithm": record["args"]["algorithm"],
             "step": record["step"],
-            "classes": method.model.classes,
+            "classes": list(classes),
             "domains": list(domains),
-            "hparams": method.settings.model_dump(),
-            "backbone_fingerprint": method.backbone.fingerprint,
+            "hparams": settings.model_dump(),
+            "backbone_fingerprint": fingerprint,
         }
         write_json(self.path / DESCRIPTION, description)
 

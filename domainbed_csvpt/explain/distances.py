@@ -1,0 +1,95 @@
+"""How far apart a dataset's domains lie in a pretrained backbone's features."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from itertools import combinations
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from ..backbones import load_backbone
+from ..config import Settings
+from ..data.feeds import ImageFeed
+from ..data.reading import list_data, readable
+from ..data.splits import Indices
+from ..errors import InputError
+from ..hardware import default_device
+from ..plots import new_figure, render
+from ..text import visible
+from ..training.features import cached_features
+
+Matrix = list[list[float | None]]  # None where two domains share no class
+
+MEASURES = {
+    "classwise": "Class-wise centroid distance",
+    "cosine": "Cosine distance of the domains' centroids",
+}
+
+
+@dataclass(frozen=True)
+class Distances:
+    dataset: str
+    backbone: str
+    image_size: int
+    domains: list[str]
+    classwise: Matrix
+    cosine: Matrix
+    notes: list[str]  # on the data
+
+    def as_json(self) -> str:
+        return json.dumps(asdict(self))
+
+
+def measure(data: Path, settings: Settings, dataset: str | None = None) -> Distances:
+    domains, classes = list_data(data)
+    if len(domains) < 2:
+        raise InputError(f"{data} has only the domain {domains[0].name}, and a distance takes two")
+    backbone = load_backbone(settings.backbone, settings.image_size)
+    domains, notes = readable(domains, classes, settings.skip_unreadable)
+    feed = ImageFeed(domains, backbone.image_size, default_device())
+    features = [cached_features(feed, i, backbone, settings) for i in range(len(domains))]
+    matrices = between(features, [domain.labels for domain in domains])
+    about = dataset or data.resolve().name, settings.backbone, backbone.image_size
+    return Distances(*about, list(feed.sizes), *matrices, notes)
+
+
+def between(features: Sequence[Tensor], labels: Sequence[Indices]) -> tuple[Matrix, Matrix]:
+    """Both measures, on features scaled to unit length. Each is symmetric."""
+    units = [F.normalize(x.double(), dim=1) for x in features]
+    centroids = [
+        {c: x[torch.from_numpy(y == c)].mean(0) for c in set(y.tolist())}
+        for x, y in zip(units, labels, strict=True)
+    ]
+    classwise: Matrix = [[0.0] * len(units) for _ in units]
+    cosine: Matrix = [[0.0] * len(units) for _ in units]
+    for a, b in combinations(range(len(units)), 2):
+        shared = centroids[a].keys() & centroids[b].keys()
+        gaps = [float((centroids[a][c] - centroids[b][c]).norm()) for c in shared]
+        classwise[a][b] = classwise[b][a] = float(np.mean(gaps)) if gaps else None
+        similarity = F.cosine_similarity(units[a].mean(0), units[b].mean(0), dim=0)
+        cosine[a][b] = cosine[b][a] = max(1 - float(similarity), 0.0)
+    return classwise, cosine
+
+
+def heat_map(distances: Distances, suffix: str) -> bytes:
+    names = [visible(name) for name in distances.domains]
+    side = 1.8 + 0.55 * len(names)
+    with new_figure(2 * side, side) as figure:
+        for axes, (key, title) in zip(figure.subplots(1, 2), MEASURES.items(), strict=True):
+            values = np.array(getattr(distances, key), dtype=float)
+            axes.imshow(values, cmap="Blues", vmin=0)
+            for (row, column), value in np.ndenumerate(values):
+                ink = "white" if value > 0.6 * np.nanmax(values) else "black"
+                text = "none" if np.isnan(value) else f"{value:.3f}"
+                axes.text(column, row, text, ha="center", va="center", color=ink)
+            axes.set_xticks(range(len(names)), names, rotation=30, ha="right")
+            axes.set_yticks(range(len(names)), names)
+            axes.set_title(title)
+        figure.suptitle(
+            visible(f"{distances.dataset}: {distances.backbone}, {distances.image_size} px")
+        )
+        return render(figure, suffix)

@@ -1,0 +1,68 @@
+"""PromptFL (Guo et al., 2022): learned context vectors stand before each class name."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from ...data.feeds import Batch
+from ..task import Local, Steps, Task, Tensors, on_cpu
+
+CONTEXT = "text.context"  # [L, width]
+START_DEVIATION = 0.02
+_MOMENTUM = 0.9
+
+
+def start(task: Task) -> Tensors:
+    return {CONTEXT: START_DEVIATION * torch.randn(task.settings.n_context, task.tower.width)}
+
+
+def client_step(
+    task: Task, shared: Tensors, private: Tensors, batches: Iterable[Batch], round_: int
+) -> Local:
+    context, settings = task.trainable(shared[CONTEXT]), task.settings
+    lr = settings.lr * (1 + math.cos(math.pi * round_ / task.rounds)) / 2
+    optimizer = torch.optim.SGD([context], lr, _MOMENTUM, weight_decay=settings.weight_decay)
+    losses = []
+    for features, labels in batches:
+        classes = behind(task, context[None], sentences(task))[0]
+        losses.append(descend(optimizer, F.cross_entropy(logits(task, features, classes), labels)))
+    return Local(on_cpu({CONTEXT: context}), losses, {})
+
+
+@torch.no_grad()
+def stored(task: Task, state: Tensors) -> Tensors:
+    classes = behind(task, state[CONTEXT][None].to(task.device), sentences(task))[0]
+    return {CONTEXT: state[CONTEXT], **cosine_head(classes, task.tower.scale)}
+
+
+def sentences(task: Task) -> list[str]:
+    return [f"{words}." for words in task.words]
+
+
+def behind(task: Task, contexts: Tensor, texts: Sequence[str]) -> Tensor:
+    """Every text behind each of `contexts`, [K, L, width] -> unit vectors, [K, texts, F]."""
+    tokens = task.tower.tokenize(texts, contexts.shape[1]).repeat(len(contexts), 1)
+    embeddings = task.tower.embed(tokens, contexts.repeat_interleave(len(texts), dim=0))
+    return embeddings.unflatten(0, (len(contexts), -1))
+
+
+def logits(task: Task, features: Tensor, texts: Tensor) -> Tensor:
+    """[B, F] and [..., F] -> [B, ...]."""
+    return task.tower.scale * torch.inner(F.normalize(features, dim=1), texts)
+
+
+def descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> Tensor:
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+    return loss.detach()
+
+
+def cosine_head(classes: Tensor, scale: float) -> Tensors:
+    return on_cpu({"head.weight": classes, "head.scale": torch.tensor(scale)})
+
+
+STEPS = Steps(start, client_step, stored)

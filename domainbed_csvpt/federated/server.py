@@ -1,0 +1,165 @@
+"""The server's loop over rounds, for simulated clients and for real ones."""
+
+import json
+import math
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from tqdm import tqdm
+
+from ..config import CLASSES_KEY, DOMAINS_KEY, FINGERPRINT_KEY
+from ..errors import RunError
+from ..text import visible
+from ..training.loop import check_same_run, select
+from ..training.run_folder import Record, RunFolder
+from .methods import find_steps
+from .task import KEPT, Task, Tensors, Update
+
+_MOST_EMPTY_ROUNDS = 5  # in a row
+
+
+class Clients(Protocol):
+    names: Sequence[str]
+    private: dict[int, Tensors]  # what a simulation must keep for them over a crash
+
+    def train(
+        self, round_: int, chosen: Sequence[int], shared: Tensors
+    ) -> Mapping[int, Update | str]:
+        """Each chosen client's update, or why there is none."""
+
+    def score(self, stored: Tensors) -> dict[str, float]:
+        """A record's accuracies."""
+
+    def measures(self) -> dict[str, float]:
+        """Anything else to record of the round that they last trained."""
+
+
+class Server:
+    """Trains in `run`, from the folder's last round if it has one. The caller must have claimed it.
+
+    `header` is the `args` and `hparams` of every record.
+    """
+
+    def __init__(self, task: Task, clients: Clients, run: RunFolder, header: Record) -> None:
+        self.task, self.clients, self.run = task, clients, run
+        self.steps, self.header = find_steps(task.algorithm), json.loads(json.dumps(header))
+        self.state = first_state(task)
+        self.round = self.empty_rounds = 0
+        self.records: list[Record] = []
+        self.pending: list[dict[str, Any]] = []  # of the rounds since the last record
+        self.best: Tensors = {}
+        if checkpoint := run.read_checkpoint():
+            check_same_run(checkpoint.get("header") or checkpoint["records"][0], self.header, run)
+            for name in self._SAVED:
+                setattr(self, name, checkpoint[name])
+            clients.private = checkpoint["private"]
+            self._write_records()
+
+    _SAVED = ("header", "state", "round", "records", "pending", "best")
+
+    def train(self, on_round: Callable[[int], object] = lambda rounds_done: None) -> None:
+        frequency = self.header["args"]["checkpoint_freq"]
+        while self.round < self.task.rounds:
+            self._take_round()
+            self.round += 1
+            if self.round % frequency == 0 or self.round == self.task.rounds:
+                self._score()
+            saved = {name: getattr(self, name) for name in self._SAVED}
+            self.run.write_checkpoint(saved | {"private": self.clients.private})
+            self._write_records()
+            on_round(self.round)
+        hparams = self.header["hparams"]
+        self.run.write_model(
+            self.best,
+            select(self.records),
+            classes=hparams[CLASSES_KEY],
+            domains=hparams[DOMAINS_KEY],
+            settings=self.task.settings,
+            fingerprint=hparams[FINGERPRINT_KEY],
+        )
+
+    def _take_round(self) -> None:
+        began, names = time.perf_counter(), self.clients.names
+        count = min(self.task.settings.clients_per_round, len(names))
+        random = np.random.default_rng((self.task.seed, self.round))
+        chosen = sorted(random.choice(len(names), count, replace=False).tolist())
+        shared = {name: x for name, x in self.state.items() if not name.startswith(KEPT)}
+        replies = self.clients.train(self.round, chosen, shared)
+        updates, left_out = [], []
+        for number in chosen:
+            reply = replies[number]
+            cause = reply if isinstance(reply, str) else fault_in(reply, shared)
+            if cause:
+                left_out.append({"round": self.round, "client": names[number], "cause": cause})
+                tell(f"round {self.round}: client {names[number]} is left out: {cause}")
+            elif isinstance(reply, Update):
+                updates.append(reply)
+        measures: dict[str, Any] = {
+            "left_out": left_out,
+            "bytes_down": count * _bytes(shared),
+            "bytes_up": sum(_bytes(update.tensors) for update in updates),
+            **self.clients.measures(),
+        }
+        if updates:
+            self.state = self.steps.server_step(self.task, self.state, updates, self.round)
+            measures["loss"] = float(np.mean([update.loss for update in updates]))
+        self.empty_rounds = 0 if updates else self.empty_rounds + 1
+        if self.empty_rounds >= min(_MOST_EMPTY_ROUNDS, self.task.rounds):
+            raise RunError(
+                f"no client sent a usable update in {self.empty_rounds} rounds "
+                f"(the last: {left_out[-1]['cause']})"
+            )
+        self.pending.append(measures | {"step_time": time.perf_counter() - began})
+
+    def _score(self) -> None:
+        stored = self.steps.stored(self.task, self.state)
+        record: Record = {"step": self.round - 1, **self.clients.score(stored), **self.header}
+        record["left_out"] = [fault for round_ in self.pending for fault in round_.pop("left_out")]
+        for name in {name for round_ in self.pending for name in round_}:
+            record[name] = float(np.mean([r[name] for r in self.pending if name in r]))
+        self.records.append(record)
+        self.pending = []
+        if select(self.records) is record:
+            self.best = stored
+
+    def _write_records(self) -> None:
+        if self.records:
+            self.run.write_records(self.records)
+
+
+def first_state(task: Task) -> Tensors:
+    """It also raises what is wrong with the task's words or text tower."""
+    steps = find_steps(task.algorithm)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(task.seed)
+        task.visual = None  # its first values are drawn here
+        state = steps.start(task)
+    steps.stored(task, state)
+    return state
+
+
+def fault_in(update: Update, shared: Tensors) -> str | None:
+    if update.tensors.keys() != shared.keys():
+        return f"it sent the tensors {sorted(update.tensors)}, not {sorted(shared)}"
+    for name, tensor in update.tensors.items():
+        if tensor.shape != shared[name].shape:
+            return f"its {name} has the shape {list(tensor.shape)}, not {list(shared[name].shape)}"
+        if tensor.dtype != shared[name].dtype:
+            return f"its {name} is {tensor.dtype}, not {shared[name].dtype}"
+        if not tensor.isfinite().all():
+            return f"its {name} is not finite"
+    if type(update.size) is not int or update.size < 1:
+        return f"it claims {update.size!r} images"
+    return None if math.isfinite(update.loss) else "its loss is not finite"
+
+
+def tell(note: str) -> None:
+    tqdm.write(visible(f"csvpt: {note}"), file=sys.stderr)
+
+
+def _bytes(tensors: Tensors) -> int:
+    return sum(tensor.nbytes for tensor in tensors.values())
