@@ -8,7 +8,7 @@ PACKAGE = ROOT / "domainbed_csvpt"
 ORDER = [
     {"__init__", "_startup", "errors", "files", "hardware"},
     {"config", "plots", "text"},
-    {"backbones"},
+    {"backbones", "toml_files"},
     {"prompts", "attention", "patching", "encoder", "tower", "heads", "model", "words"},
     {"methods", "data"},
     {"training"},

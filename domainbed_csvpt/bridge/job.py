@@ -2,11 +2,8 @@
 
 import gc
 import json
-import os
 import random
-import traceback
-from contextlib import chdir, nullcontext, redirect_stdout, suppress
-from pathlib import Path
+from contextlib import redirect_stdout
 from typing import Any
 
 import numpy as np
@@ -15,50 +12,35 @@ from domainbed import algorithms, datasets, hparams_registry
 
 from ..config import ALGORITHM_KEY, parse_settings, unknown
 from ..data.splits import seed_hash
-from ..errors import InputError, describe
+from ..errors import InputError
 from ..hardware import default_device
+from ..sweep.attempt import attempt
 from ..sweep.engine import Outcome
 from ..sweep.jobs import Job
-from ..sweep.progress import PROGRESS_FILE, ProgressWriter
+from ..sweep.progress import ProgressWriter
 from ..training.loop import Loop
 from ..training.plan import Plan
-from ..training.run_folder import STOCK_MODEL, Busy, Record, RunFolder
+from ..training.run_folder import STOCK_MODEL, Record, RunFolder
 from .feeds import feed_for
 from .named_datasets import register_dataset
 from .settings import plain_values
 
 
 def run_job(folder: str, wait: bool) -> Outcome:
-    run = RunFolder(Path(folder))
-    try:
-        with run.claimed(wait=wait):
-            if not run.is_done:
-                _run_claimed(run)
-    except Busy:
-        return Outcome(folder, "busy")
-    except Exception as error:
-        with suppress(OSError):  # the disk may be full
-            (run.path / "err.txt").write_text(traceback.format_exc(), encoding="utf-8")
-        return Outcome(folder, "failed", describe(error))
-    return Outcome(folder, "done")
+    return attempt(folder, wait, _train_logged)
 
 
-def _run_claimed(run: RunFolder) -> None:
-    job = Job.read(run.path)
+def _train_logged(job: Job, run: RunFolder) -> None:
     # The last job's compiled code and device memory must play no part in this one.
     torch.compiler.reset()
     gc.collect()
     if torch.cuda.is_initialized():
         torch.cuda.reset_peak_memory_stats()
     with (
-        chdir(job.directory) if os.path.isdir(job.directory) else nullcontext(),
         (run.path / "out.txt").open("a", encoding="utf-8", buffering=1) as log,
         redirect_stdout(log),
     ):
         _train(job, run)
-    for leftover in (PROGRESS_FILE, "err.txt"):
-        (run.path / leftover).unlink(missing_ok=True)
-    run.mark_done()
 
 
 def _train(job: Job, run: RunFolder) -> None:

@@ -14,6 +14,7 @@ from ..config import ALGORITHM_KEY, Settings, parse_settings, unknown
 from ..data.benchmarks import BENCHMARKS
 from ..data.names import find_name
 from ..errors import InputError
+from ..heads import TEXT_METHODS
 from ..sweep.jobs import Job
 from ..sweep.sweep_file import SweepFile
 from .baselines import check_can_fine_tune
@@ -43,6 +44,8 @@ def domain_names(dataset: str) -> list[str]:
 
 
 def _check_names(sweep: SweepFile, data_dir: Path | None) -> None:
+    if federated := [name for name in sweep.algorithms if name in TEXT_METHODS]:
+        raise InputError(f'{federated[0]} is a federated algorithm: it needs kind = "federated"')
     for kind, names, module, listed in (
         ("algorithm", sweep.algorithms, algorithms, algorithms.ALGORITHMS),
         ("dataset", sweep.datasets, datasets, datasets.DATASETS),

@@ -251,6 +251,12 @@ def sweep(
     from ..sweep.sweep_file import read_sweep_file
 
     content = read_sweep_file(file, _assigned(assignments))
+    if content.kind != "domainbed":
+        from .other_sweeps import run_distances, run_federated
+
+        if content.kind == "distance":
+            return run_distances(content, data_dir, out, dry_run=dry_run)
+        return run_federated(content, data_dir, out, launcher=launcher, dry_run=dry_run)
     make_importable()
     import_extra("domainbed.datasets", "domainbed")
     from .sweep import run_sweep
@@ -270,7 +276,7 @@ def report(
     ] = None,
     selection: Annotated[
         list[str] | None,
-        Option(help="Only training-domain, test-domain, oracle or leave-one-out. May be repeated."),
+        Option(help="Only training-domain, test-domain, oracle, leave-one-out or seen-domains."),
     ] = None,
     compare: Annotated[
         tuple[str, str] | None, Option(metavar="A B", help="Two algorithms. Default: CSVPT VPT.")
@@ -300,14 +306,31 @@ def resume(
 
     Example: csvpt resume sweep --launcher slurm
     """
-    from ..bridge import JOB_FUNCTION
-    from ..bridge.checkout import make_importable
-    from ..sweep.runner import job_folders, run_jobs
+    from ..sweep.runner import is_federated, job_folders, run_jobs
 
     folders = job_folders(sweep)
-    make_importable()
+    if any(map(is_federated, folders)):
+        from ..federated.jobs import JOB_FUNCTION
+    else:
+        from ..bridge import JOB_FUNCTION
+        from ..bridge.checkout import make_importable
+
+        make_importable()
     run_jobs(folders, launcher, JOB_FUNCTION)
     print(f"All {len(folders)} jobs are done.")
+
+
+@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+def flower(context: typer.Context) -> None:
+    """Run Flower with its telemetry, update check and package installs off.
+
+    `server ...` is flower-superlink, `client ...` is flower-supernode, and all else goes to flwr.
+
+    Example: csvpt flower client --superlink server:8000 --node-config 'data="photos"'
+    """
+    from .flower import run_flower
+
+    run_flower(context.args)
 
 
 def _settings(assignments: list[str] | None) -> Settings:

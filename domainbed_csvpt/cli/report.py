@@ -6,9 +6,12 @@ from functools import partial
 from importlib import import_module
 from pathlib import Path
 
+from pydantic import TypeAdapter, ValidationError
+
 from ..bridge.checkout import find_checkout, make_importable
 from ..config import unknown
 from ..errors import InputError
+from ..explain.distances import FILE_ENDING, Distances
 from ..files import write_whole
 from ..report.contents import Report, build_report
 from ..report.documents import as_latex, as_markdown, as_text
@@ -16,6 +19,7 @@ from ..report.figures import draw_figures
 from ..report.lines import as_csv, as_json
 from ..report.page import as_html
 from ..text import visible
+from .distance import show
 
 _FILES = {"markdown": "md", "latex": "tex", "csv": "csv", "json": "jsonl", "html": "html"}
 
@@ -35,6 +39,9 @@ def print_report(
         out.is_file() or out.suffix.lstrip(".") in ("png", "pdf", *_FILES.values())
     ):
         raise InputError(f"--out takes a folder for all the files. For one: --format NAME > {out}")
+    if stored := sorted(sweep.glob(f"*{FILE_ENDING}")):
+        _print_distances(stored, form, out)
+        return
     report = build_report(sweep, rules=rules, compare=compare, stock_names=_stock_names)
     if form in ("json", "csv", "latex") or not report.scores:
         for run in report.left_out:
@@ -65,6 +72,17 @@ def print_report(
         for name, content in (files | figures).items():
             write_whole(out / name, content)
         print(f"Wrote {', '.join(files | figures)} in {out}", file=sys.stderr)
+
+
+def _print_distances(files: Sequence[Path], form: str, out: Path | None) -> None:
+    if out or form not in ("text", "json"):
+        raise InputError(f"distances are shown as text or json; {files[0].parent} has the heat map")
+    for file in files:
+        try:
+            distances = TypeAdapter(Distances).validate_json(file.read_bytes())
+        except ValidationError as error:
+            raise InputError(f"{file} is damaged: {error.errors()[0]['msg']}") from error
+        show(distances, as_json=form == "json")
 
 
 def _stock_names(dataset: str) -> Sequence[str]:

@@ -7,9 +7,12 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
+import numpy as np
+
 from ..errors import InputError
 from .domains import Domain, Listing, label_by_name
 from .listing import EXTENSIONS, STOCK_EXTENSIONS, find_images, folders_under, images_in, subfolders
+from .names import find_name
 
 _LAYOUT = "DATA/<domain>/<class>/<images>"
 _FOLDERS_TO_SURVEY = 5000
@@ -31,6 +34,17 @@ def read_domains(data: Path, as_domainbed: bool = False) -> tuple[list[Domain], 
         return label_by_name(found, as_domainbed)
     except InputError as error:
         raise InputError(_wrong_level(data) or str(error)) from None
+
+
+def read_client_folder(folder: Path, classes: Sequence[str]) -> Domain:
+    """`<class>/<images>`, labelled by classes that were named elsewhere. It may lack some."""
+    if not folder.is_dir():
+        raise InputError(f"there is no folder {folder}")
+    paths: list[list[str]] = [[] for _ in classes]
+    for name, images in _read_classes(folder, False).items():
+        paths[find_name("class folder", name, classes)] += images
+    labels = np.repeat(range(len(classes)), list(map(len, paths)))
+    return Domain(folder.name, str(folder), [path for own in paths for path in own], labels)
 
 
 def _domain_folders(data: Path) -> dict[str, Path]:

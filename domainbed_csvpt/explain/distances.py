@@ -24,6 +24,7 @@ from ..training.features import cached_features
 
 Matrix = list[list[float | None]]  # None where two domains share no class
 
+FILE_ENDING = "-distances.json"  # after the dataset's name, in a sweep's folder
 MEASURES = {
     "classwise": "Class-wise centroid distance",
     "cosine": "Cosine distance of the domains' centroids",

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ..backbones import load_backbone
 from ..config import CLASSES_KEY, DOMAINS_KEY, FINGERPRINT_KEY, HOLDOUT_FRACTION, FederatedSettings
 from ..errors import InputError
 from ..training.run_folder import Record
@@ -32,16 +31,13 @@ def make_task(
             f"setting clients_per_round is {settings.clients_per_round}, "
             f"but n_clients is only {settings.n_clients}"
         )
-    backbone = load_backbone(settings.backbone, settings.image_size)
     words = _domain_words(settings, sources) if algorithm == "DiPrompT" else []
     resolved = {
         "domain_words": words,
         "data_augmentation": settings.data_augmentation and steps.reads_images,
     }
-    task = Task(
-        algorithm, classes, backbone.resolve(settings).model_copy(update=resolved), rounds, seed
-    )
-    task.backbone = backbone
+    task = Task(algorithm, classes, settings.model_copy(update=resolved), rounds, seed)
+    task.settings = task.backbone.resolve(task.settings)
     first_state(task)
     return task
 

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..backbones import Backbone, load_backbone, load_text_tower
+from ..backbones import Backbone, canonical_name, load_backbone, load_text_tower
 from ..backbones.text_tower import TextTower
 from ..config import FederatedSettings
 from ..data.feeds import Batch
@@ -17,6 +17,9 @@ from ..methods.base import Method
 from ..words import check_distinct, class_words
 
 Tensors = dict[str, Tensor]  # in fp32, on the CPU
+
+# Read once for all the jobs of a process.
+_backbone, _tower = lru_cache(1)(load_backbone), lru_cache(1)(load_text_tower)
 
 
 @dataclass
@@ -34,7 +37,7 @@ class Task:
 
     @cached_property
     def backbone(self) -> Backbone:
-        return load_backbone(self.settings.backbone, self.settings.image_size)
+        return _backbone(canonical_name(self.settings.backbone), self.settings.image_size)
 
     @cached_property
     def words(self) -> list[str]:
@@ -42,7 +45,7 @@ class Task:
 
     @cached_property
     def tower(self) -> TextTower:
-        tower = load_text_tower(self.settings.backbone).to(self.device)
+        tower = _tower(self.settings.backbone).to(self.device)
         check_distinct(tower, self.words)
         return tower
 

@@ -66,6 +66,8 @@ def _earlier_job(folder: Path) -> Job | None:
 def _refuse_unlike(earlier: Job, planned: Sequence[Job], folder: Path) -> None:
     same_algorithm = [job for job in planned if job.args["algorithm"] == earlier.args["algorithm"]]
     same_dataset = [job for job in same_algorithm if job.args["dataset"] == earlier.args["dataset"]]
+    if "kind" in earlier.args:
+        raise InputError(f"{folder.parent} holds another kind of run: choose a new --out")
     job = (same_dataset or same_algorithm or planned)[0]
     digests = {
         j.data_digest for j in (earlier, *planned) if j.args["dataset"] == earlier.args["dataset"]

@@ -1,7 +1,7 @@
 """Hands unfinished jobs to an engine, shows their progress and reports their failures."""
 
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 from ..config import unknown
@@ -77,6 +77,12 @@ def _run(jobs: dict[str, Job], start: EngineStarter, function: str) -> list[Outc
             if not left:
                 break
     return failures
+
+
+def is_federated(folder: Path) -> bool:
+    with suppress(InputError):
+        return Job.read(folder).args.get("kind") == "federated"
+    return False
 
 
 def is_job(folder: Path) -> bool:

@@ -1,6 +1,5 @@
 """A sweep file, with what `--set` changes in it."""
 
-import tomllib
 from collections.abc import Iterator, Mapping
 from itertools import product
 from pathlib import Path
@@ -9,29 +8,39 @@ from urllib.parse import quote
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
-from ..config import HOLDOUT_FRACTION, STRUCTURED, Settings, from_command_line, unknown
+from ..config import HOLDOUT_FRACTION, STRUCTURED, FederatedSettings, from_command_line, unknown
+from ..data.benchmarks import BENCHMARKS
 from ..errors import InputError
-from ..text import read_text
+from ..toml_files import read_toml, validate
 
 Rule = Literal["training-domain", "test-domain", "oracle", "leave-one-out"]
+Protocol = Literal["leave-one-out", "one-source", "seen-domains"]
 Names = Annotated[list[str], Field(min_length=1)]
 Count = Annotated[int, Field(gt=0)]
 
-_LISTS = ("datasets", "algorithms", "selection", "test_domains")
+_LISTS = ("datasets", "algorithms", "selection", "test_domains", "protocols")
 _TABLES = ("hparams", "grid", "folders")
 _GRID_ARGUMENTS = ("holdout_fraction", "steps")
+_KEYS_OF_KIND = {
+    "domainbed": {"selection", "n_hparams", "steps", "holdout_fraction", "skip_model_save"},
+    "federated": {"protocols", "rounds"},
+}
+_TRAINING_KEYS = {"algorithms", "test_domains", "n_trials", "checkpoint_freq"}
 
 
 class SweepFile(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False)
 
+    kind: Literal["domainbed", "federated", "distance"] = "domainbed"
     datasets: Names
-    algorithms: Names
+    algorithms: list[str] = []
     selection: Annotated[list[Rule], Field(min_length=1)] = ["training-domain"]
     test_domains: Names | None = None  # None: each in turn
     n_hparams: Count = 1
     n_trials: Count = 1
     steps: Count | None = None
+    rounds: Count | None = None
+    protocols: Annotated[list[Protocol], Field(min_length=1)] = ["leave-one-out"]
     checkpoint_freq: Count | None = None
     holdout_fraction: float = Field(default=HOLDOUT_FRACTION, gt=0, lt=1)
     skip_model_save: bool = False
@@ -44,6 +53,18 @@ class SweepFile(BaseModel):
         own = _algorithm_tables(self.hparams)
         return {k: v for k, v in self.hparams.items() if k not in own} | own.get(algorithm, {})
 
+    def folder_of(self, dataset: str, data_dir: Path | None) -> Path:
+        """For the kinds that read their data without DomainBed."""
+        if dataset in self.folders:
+            return Path(self.folders[dataset])
+        if dataset not in BENCHMARKS:
+            raise InputError(unknown("dataset", dataset, [*BENCHMARKS, *self.folders]))
+        if data_dir is None:
+            raise InputError(f"give --data-dir, the folder that holds {dataset}")
+        if not (folder := data_dir / BENCHMARKS[dataset].folder).is_dir():
+            raise InputError(f"there is no folder {folder}")
+        return folder
+
     def points(self) -> Iterator[tuple[str, "SweepFile"]]:
         """Each point of the grid: its folder's name, which is empty with no grid, and its sweep."""
         keys = sorted(self.grid)
@@ -52,17 +73,11 @@ class SweepFile(BaseModel):
             name = ",".join(f"{key}={quote(str(value), safe='')}" for key, value in point.items())
             arguments = {key: point.pop(key) for key in _GRID_ARGUMENTS if key in point}
             changes = arguments | {"hparams": self.hparams | point, "grid": {}}
-            yield name, _validate(self.model_dump() | changes, "grid")
+            yield name, validate(SweepFile, self.model_dump() | changes, "grid")
 
 
 def read_sweep_file(path: Path, overrides: Mapping[str, str]) -> SweepFile:
-    try:
-        content = tomllib.loads(read_text(path))
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(
-            f"{path} is no valid TOML: {error}. Text goes in straight quotes, "
-            "and a Windows path in single ones"
-        ) from error
+    content = read_toml(path)
     if strays := [key for key in _TABLES if not isinstance(content.setdefault(key, {}), dict)]:
         raise InputError(f"{path}: {strays[0]} should be a table, which begins with [{strays[0]}]")
     _refuse_misplaced(content, path)
@@ -76,7 +91,8 @@ def read_sweep_file(path: Path, overrides: Mapping[str, str]) -> SweepFile:
         _override(content, key, text)
     for table, key in product(own.values(), [*overrides, *content["grid"]]):
         table.pop(key, None)  # what is set or varied holds for every algorithm
-    sweep = _validate(content, str(path))
+    sweep = validate(SweepFile, content, str(path))
+    _refuse_other_kinds(sweep, path)
     for key, values in [*sweep.grid.items(), *((key, content.get(key, [])) for key in _LISTS)]:
         if twice := [value for i, value in enumerate(values) if value in values[:i]]:
             raise InputError(f"{path}: {key} has {twice[0]!r} twice")
@@ -87,8 +103,20 @@ def _algorithm_tables(hparams: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     return {k: v for k, v in hparams.items() if isinstance(v, dict) and k not in STRUCTURED}
 
 
+def _refuse_other_kinds(sweep: SweepFile, path: Path) -> None:
+    trains = sweep.kind != "distance"
+    own = _KEYS_OF_KIND[sweep.kind] | _TRAINING_KEYS if trains else set()
+    others = _TRAINING_KEYS.union(*_KEYS_OF_KIND.values()) - own
+    given = {*sweep.model_fields_set, *sweep.grid}
+    if strays := sorted(given & others) or ([] if trains else list(sweep.grid)):
+        mend = ": its length is rounds" if strays[0] == "steps" and trains else ""
+        raise InputError(f'{path}: a sweep of the kind "{sweep.kind}" has no {strays[0]}{mend}')
+    if trains and not sweep.algorithms:
+        raise InputError(f'{path}: it needs a line like algorithms = ["NAME"]')
+
+
 def _refuse_misplaced(content: dict[str, Any], path: Path) -> None:
-    for key in content.keys() & Settings.model_fields.keys():
+    for key in content.keys() & FederatedSettings.model_fields.keys():
         raise InputError(f"{path}: {key} is a setting, and goes under [hparams]")
     for table in _TABLES:
         for key in content[table].keys() & SweepFile.model_fields.keys():
@@ -123,7 +151,7 @@ def _typed(key: str, text: str) -> Any:
     """The value that `text` spells. What is none stays text, and is refused when it is checked."""
     if key in STRUCTURED:
         return from_command_line(key, text)
-    field = Settings.model_fields.get(key)
+    field = FederatedSettings.model_fields.get(key)
     kinds: list[Any] = [field.annotation] if field else [int, float, bool]
     for kind in kinds:
         try:
@@ -131,19 +159,3 @@ def _typed(key: str, text: str) -> Any:
         except ValidationError:
             continue
     return text
-
-
-def _validate(content: dict[str, Any], where: str) -> SweepFile:
-    try:
-        return SweepFile.model_validate(content)
-    except ValidationError as error:
-        # A misspelt key explains a missing one.
-        problem = min(error.errors(), key=lambda p: p["type"] != "extra_forbidden")
-        key = ".".join(part for part in problem["loc"] if isinstance(part, str))
-        if problem["type"] == "extra_forbidden":
-            cause = unknown("key", key, SweepFile.model_fields)
-        elif problem["type"] == "missing":
-            cause = f'it needs a line like {key} = ["NAME"]'
-        else:
-            cause = f"{key} is {problem['input']!r}: {problem['msg'].lower()}"
-        raise InputError(f"{where}: {cause}") from None

@@ -1,0 +1,1 @@
+"""The federated steps as a Flower app. Only this package imports `flwr`."""

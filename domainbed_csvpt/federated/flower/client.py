@@ -1,0 +1,94 @@
+"""The ClientApp. Its node's `data` is a folder of class folders.
+
+`context.state` stays on the node. It holds the features and the query prompt between messages.
+"""
+
+import os
+from pathlib import Path
+
+import numpy as np
+from flwr.app import Context, Message
+from flwr.clientapp import ClientApp
+
+from ...config import HOLDOUT_FRACTION
+from ...data.feeds import Feed, ImageFeed
+from ...data.folders import read_client_folder
+from ...data.reading import readable
+from ...data.splits import Split, check_splits, split_domain
+from ...errors import InputError, describe
+from ...training.features import FeatureFeed, cached_features
+from ..client import scorer, take_turn
+from ..methods import find_steps
+from ..server import tell
+from ..task import Task
+from .messages import Greeting, Order, Scored, Trained, as_record, as_tensors, pack, unpack
+
+app = ClientApp()
+
+
+@app.query()
+def greet(message: Message, context: Context) -> Message:
+    """Check the folder and the weights, and compute the features."""
+    folder = os.path.abspath(str(context.node_config.get("data", "")))
+    greeting = Greeting(name=str(context.node_config.get("name") or Path(folder).name))
+    try:
+        site = _Site(message, context)
+        site.task.backbone.check_fingerprint(site.order.fingerprint)
+        for note in site.notes:
+            tell(note)
+        site.feed()
+    except InputError as error:
+        greeting.mistake = describe(error)
+    return Message(pack(greeting, {}), reply_to=message)
+
+
+@app.train()
+def train(message: Message, context: Context) -> Message:
+    site = _Site(message, context)
+    inner, order = site.split().inner, site.order
+    rows = np.stack([np.zeros_like(inner), inner], axis=1)
+    private = as_tensors(context.state.array_records.get("private", as_record({})))
+    turn = take_turn(site.task, site.feed(), rows, order.number, order.round, site.tensors, private)
+    context.state["private"] = as_record(turn.private)
+    tensors, size, loss = turn.update
+    return Message(pack(Trained(size=size, loss=loss), tensors), reply_to=message)
+
+
+@app.evaluate()
+def evaluate(message: Message, context: Context) -> Message:
+    site = _Site(message, context)
+    accuracy = scorer(site.task, site.feed(), site.tensors)(0, site.split().outer)
+    return Message(pack(Scored(accuracy=accuracy), {}), reply_to=message)
+
+
+class _Site:
+    def __init__(self, message: Message, context: Context) -> None:
+        text, self.tensors = unpack(message.content)
+        self.order = order = Order.model_validate_json(text)
+        self._state, config = context.state, context.node_config
+        if "data" not in config or config.keys() - {"data", "name", "backbone"}:
+            raise InputError(
+                f"--node-config takes data, and may have name and backbone; it has {sorted(config)}"
+            )
+        own = {"backbone": str(config["backbone"])} if "backbone" in config else {}
+        settings = order.settings.model_copy(update=own)
+        self.task = Task(order.algorithm, order.classes, settings, order.rounds, order.seed)
+        domain = read_client_folder(Path(str(config["data"])).expanduser(), order.classes)
+        [self._domain], self.notes = readable([domain], order.classes, settings.skip_unreadable)
+        check_splits({domain.name: len(self._domain.paths)}, HOLDOUT_FRACTION, [], 1)
+
+    def split(self) -> Split:
+        size = len(self._domain.paths)
+        return split_domain(size, self.order.number, self.order.seed, HOLDOUT_FRACTION, False)
+
+    def feed(self) -> Feed:
+        task, state = self.task, self._domain.signature.state
+        assert task.settings.image_size is not None
+        images = ImageFeed([self._domain], task.settings.image_size, task.device)
+        if find_steps(task.algorithm).reads_images:
+            return images
+        kept = as_tensors(self._state.array_records.get("features", as_record({})))
+        if state not in kept:
+            kept = {state: cached_features(images, 0, task.backbone, task.settings)}
+            self._state["features"] = as_record(kept)
+        return FeatureFeed(images, lambda _: kept[state])

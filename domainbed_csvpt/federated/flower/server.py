@@ -1,0 +1,74 @@
+"""The ServerApp. Its run config's `file` is a TOML file on the server."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from flwr.app import Context
+from flwr.serverapp import Grid, ServerApp
+from pydantic import BaseModel, ConfigDict, Field
+
+from ...config import ROUNDS, ROUNDS_BETWEEN_CHECKPOINTS, FederatedSettings, Words, parse_as
+from ...data.names import check_names
+from ...errors import InputError
+from ...toml_files import read_toml, validate
+from ...training.run_folder import RunFolder
+from ..preparing import header_of, make_task
+from ..server import Server, tell
+from .messages import Order
+from .nodes import Nodes
+
+app = ServerApp()
+
+
+class ServerFile(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+    classes: Annotated[list[Words], Field(min_length=2)]
+    out: str = "run"
+    algorithm: str = "DiPrompT"
+    rounds: int = Field(default=ROUNDS, gt=0)
+    checkpoint_freq: int = Field(default=ROUNDS_BETWEEN_CHECKPOINTS, gt=0)
+    seed: int = Field(default=0, ge=0, lt=2**32)
+    timeout: float = Field(default=1800, gt=0)  # seconds, for the clients to connect or to answer
+    hparams: dict[str, Any] = {}
+
+
+@app.main()
+def main(grid: Grid, context: Context) -> None:
+    if not (name := str(context.run_config["file"])):
+        raise InputError("""name the server's file: --run-config 'file="/path/federation.toml"'""")
+    serve(grid, Path(name).expanduser().absolute())
+
+
+def serve(grid: Grid, path: Path) -> None:
+    file = validate(ServerFile, read_toml(path), str(path))
+    classes = sorted(set(file.classes))
+    if len(classes) < len(file.classes):
+        raise InputError(f"{path}: classes has {max(classes, key=file.classes.count)!r} twice")
+    check_names("classes", [classes])
+    settings = parse_as(FederatedSettings, file.hparams)
+    task = make_task(file.algorithm, classes, settings, (), rounds=file.rounds, seed=file.seed)
+    order = Order(
+        algorithm=task.algorithm,
+        classes=classes,
+        settings=task.settings,
+        fingerprint=task.backbone.fingerprint,
+        rounds=task.rounds,
+        seed=task.seed,
+    )
+    run = RunFolder(path.parent / Path(file.out).expanduser())
+    with run.claimed():
+        run.refuse_foreign()
+        nodes = Nodes(grid, order, file.timeout)
+        args = {
+            "checkpoint_freq": file.checkpoint_freq,
+            "test_envs": [],
+            "dataset": path.stem,
+            "data_digest": "unseen",  # the server learns nothing of the images
+            "clients": nodes.names,
+            "output_dir": str(run.path),
+        }
+        server = Server(task, nodes, run, header_of(task, settings, nodes.names, args))
+        server.train(lambda done: tell(f"{done} of {task.rounds} rounds are done"))
+        run.mark_done()
+    tell(f"the model is in {run.path}")

@@ -1,0 +1,39 @@
+"""The TOML files that users type, checked against a model."""
+
+import tomllib
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from .config import unknown
+from .errors import InputError
+from .text import read_text
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(read_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(
+            f"{path} is no valid TOML: {error}. Text goes in straight quotes, "
+            "and a Windows path in single ones"
+        ) from error
+
+
+def validate(model: type[Model], content: dict[str, Any], where: str) -> Model:
+    try:
+        return model.model_validate(content)
+    except ValidationError as error:
+        # A misspelt key explains a missing one.
+        problem = min(error.errors(), key=lambda p: p["type"] != "extra_forbidden")
+        key = ".".join(part for part in problem["loc"] if isinstance(part, str))
+        if problem["type"] == "extra_forbidden":
+            cause = unknown("key", key, model.model_fields)
+        elif problem["type"] == "missing":
+            cause = f'it needs a line like {key} = ["NAME"]'
+        else:
+            cause = f"{key} is {problem['input']!r}: {problem['msg'].lower()}"
+        raise InputError(f"{where}: {cause}") from None
