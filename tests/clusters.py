@@ -1,6 +1,6 @@
-"""Real Ray and Slurm clusters on one machine, and what happens to a sweep on them.
+"""Real Ray, Slurm and Flower clusters on one machine, and what happens to a run on them.
 
-`python clusters.py SCENARIO SWEEP SCRATCH` is run by test_clusters.py, in network and process
+`python clusters.py SCENARIO SWEEP SCRATCH` is run by `support.play`, in network and process
 namespaces of its own: nothing can be reached but loopback, and nothing outlives the scenario.
 """
 
@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
-from support import read_records, wait_until
+from support import ROOT, read_records, wait_until
 
 
 def resume(sweep, launcher, **env):
@@ -129,6 +129,54 @@ def slurm_cancels(sweep, scratch):
     wait_until(lambda: "csvpt" in slurm("squeue"))
     slurm("scancel", "--name=csvpt")
     assert runner.wait() == 1
+
+
+def flower(folder, scratch):
+    """As docs/federated.md has it, with TLS and client keys. `folder` has the server's file."""
+    os.environ["FLWR_HOME"] = str(scratch)
+    os.chdir(scratch)
+    csvpt = [sys.executable, "-m", "domainbed_csvpt.cli", "flower"]
+    subprocess.run(
+        [
+            "openssl",
+            "req",
+            "-x509",
+            "-newkey",
+            "rsa:2048",
+            "-nodes",
+            "-keyout",
+            "server.key",
+            "-out",
+            "server.pem",
+            "-days",
+            "1",
+            "-subj",
+            "/CN=server",
+            "-addext",
+            "subjectAltName=IP:127.0.0.1",
+        ],
+        check=True,
+    )
+    (scratch / "config.toml").write_text(
+        f'[superlink.ours]\naddress = "127.0.0.1:8000"\nroot-certificates = "{scratch}/server.pem"\n'
+    )
+    tls = "--ssl-certfile server.pem --ssl-keyfile server.key --ssl-ca-certfile server.pem"
+    subprocess.Popen([*csvpt, "server", *tls.split(), "--enable-supernode-auth"])
+    wait_until(lambda: any(c.status == "LISTEN" for c in psutil.net_connections()), 120)
+    for port, site in enumerate(sorted((folder / "sites").iterdir()), 9094):
+        subprocess.run(
+            ["ssh-keygen", "-q", "-t", "ecdsa", "-b", "384", "-N", "", "-f", site.name], check=True
+        )
+        subprocess.run([*csvpt, "supernode", "register", f"{site.name}.pub", "ours"], check=True)
+        options = f"--superlink 127.0.0.1:8000 --root-certificates server.pem --port {port}".split()
+        options += ["--auth-supernode-private-key", site.name, "--node-config", f'data="{site}"']
+        subprocess.Popen([*csvpt, "client", *options])
+    config = f'file="{folder}/federation.toml"'
+    subprocess.run(
+        [*csvpt, "run", ROOT / "flower-app", "ours", "--run-config", config, "--stream"],
+        check=True,
+        stdout=sys.stderr,
+    )
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from hypothesis import settings
 from support import (
     DOMAINBED,
     HAS_DOMAINBED,
+    READING,
     draw_dataset,
     finished_jobs,
     make_job,
@@ -38,7 +39,14 @@ def private_cache(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def clip(tmp_path_factory):
-    return save_clip(tmp_path_factory.mktemp("clip"))
+    return save_clip(tmp_path_factory.mktemp("clip"), text=READING)
+
+
+@pytest.fixture(scope="session")
+def stand_in(tmp_path_factory):
+    from stand_in import write_stand_in
+
+    return write_stand_in(tmp_path_factory.mktemp("stand-in"))
 
 
 @pytest.fixture(scope="session")

@@ -4,8 +4,10 @@ import json
 import os
 import runpy
 import shlex
+import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 from unittest.mock import patch
@@ -28,12 +30,13 @@ NO_DOMAINBED = f"no DomainBed checkout at {DOMAINBED}: set DOMAINBED"
 needs_domainbed = pytest.mark.skipif(not HAS_DOMAINBED, reason=NO_DOMAINBED)
 
 VARIANTS = ["CSVPT", "VPT", "SVPT", "CSVPTShallow", "VPTShallow", "SVPTShallow"]
-ALGORITHMS = [*VARIANTS, "LinearProbe", "MIRO"]
+ALGORITHMS = [*VARIANTS, "LinearProbe", "MIRO", "CSVPTPlus"]
 DOMAINS = ["art", "cartoon", "photo", "sketch"]
 CLASSES = ["blue", "green", "red"]
 IMAGENET = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 DINO = "facebook/dinov2-small"
 
+READING = {"context_length": 40, "vocab_size": 49408, "layers": 2}  # takes CLIP's tokens
 TIMM_ARGS = {"img_size": 32, "patch_size": 8, "embed_dim": 32, "depth": 3, "num_heads": 2}
 
 
@@ -46,9 +49,11 @@ def randomise(module, seed=0, scale=0.2):
     return module
 
 
-def clip_config(**vision):
+def clip_config(text=None, **vision):
     tiny = {"image_size": 32, "patch_size": 8, "width": 32, "head_width": 16, "layers": 3}
-    text = {"context_length": 8, "vocab_size": 16, "width": 16, "heads": 2, "layers": 1}
+    text = {"context_length": 8, "vocab_size": 16, "width": 16, "heads": 2, "layers": 1} | (
+        text or {}
+    )
     return {"embed_dim": 24, "quick_gelu": True, "vision_cfg": tiny | vision, "text_cfg": text}
 
 
@@ -183,3 +188,25 @@ def stop_after_two_checkpoints(job):
 def finished_jobs(sweep):
     jobs = [done.parent for done in sweep.glob("*/done")]
     return {job.name: (outcomes(job), (job / "model.safetensors").read_bytes()) for job in jobs}
+
+
+ISOLATED = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
+CAN_ISOLATE = bool(shutil.which("unshare") and shutil.which("ip")) and os.geteuid() == 0
+needs_namespaces = pytest.mark.skipif(
+    not CAN_ISOLATE, reason="a cluster is started only in namespaces: that takes root and iproute2"
+)
+
+
+def play(scenario, sweep):
+    """Runs one of clusters.py's scenarios, where nothing but loopback can be reached."""
+    # Sockets' paths must be short.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        result = subprocess.run(
+            [*ISOLATED, sys.executable, ROOT / "tests/clusters.py", scenario, sweep, scratch],
+            env=environment(RAY_TMPDIR=scratch, CUDA_VISIBLE_DEVICES=""),
+            capture_output=True,
+            text=True,
+            timeout=600,
+        )
+    assert result.returncode == 0, result.stderr[-6000:]
+    return result.stderr

@@ -23,7 +23,11 @@ needs_cuda = pytest.mark.skipif(DEVICE.type != "cuda", reason="there is no CUDA 
 
 def build(algorithm, clip, **settings):
     torch.manual_seed(0)
-    return randomise(METHODS[algorithm](load_backbone(clip), "abc", Settings(**settings)))
+    return randomise(
+        METHODS[algorithm](
+            load_backbone(clip), "abc", Settings(**settings).for_algorithm(algorithm)
+        )
+    )
 
 
 def batch(n):

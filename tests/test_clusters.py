@@ -1,34 +1,11 @@
-import os
 import shutil
-import subprocess
 import sys
-import tempfile
 
 import pytest
-from support import ROOT, environment, finished_jobs, make_job, needs_domainbed
-
-ISOLATED = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
-CAN_ISOLATE = bool(shutil.which("unshare") and shutil.which("ip")) and os.geteuid() == 0
+from support import finished_jobs, make_job, needs_domainbed, needs_namespaces, play
 
 pytestmark = needs_domainbed
-needs_namespaces = pytest.mark.skipif(
-    not CAN_ISOLATE, reason="a cluster is started only in namespaces: that takes root and iproute2"
-)
 needs_slurm = pytest.mark.skipif(not shutil.which("slurmctld"), reason="slurm-wlm is not installed")
-
-
-def play(scenario, sweep):
-    # Sockets' paths must be short.
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        result = subprocess.run(
-            [*ISOLATED, sys.executable, ROOT / "tests/clusters.py", scenario, sweep, scratch],
-            env=environment(RAY_TMPDIR=scratch, CUDA_VISIBLE_DEVICES=""),
-            capture_output=True,
-            text=True,
-            timeout=600,
-        )
-    assert result.returncode == 0, result.stderr[-6000:]
-    return result.stderr
 
 
 @needs_namespaces

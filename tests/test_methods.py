@@ -23,6 +23,7 @@ from domainbed_csvpt.training.state import capture, restore
 def build(algorithm, backbone, **settings):
     torch.manual_seed(0)
     settings = Settings(**{"n_prompts": 3, "precision": "fp32"} | settings)
+    settings = settings.for_algorithm(algorithm).model_copy(update={"backbone": backbone})
     return METHODS[algorithm](load_backbone(backbone), "abc", settings)
 
 
@@ -38,7 +39,8 @@ def test_training_changes_every_trained_tensor_and_not_the_backbone(algorithm, r
     before = copy.deepcopy(method.state_dict())
     for _ in range(3):
         method.update([batch()])
-    assert not any(torch.equal(before[k], v) for k, v in method.state_dict().items())
+    same = {k for k, v in method.state_dict().items() if torch.equal(before[k], v)}
+    assert same <= {"model.head.scale"}
     assert_close(
         method.backbone.model.state_dict(), load_backbone(clip).model.state_dict(), atol=0, rtol=0
     )

@@ -58,7 +58,9 @@ def test_model_pkl_rebuilds_the_model_that_stock_train_scored(algorithm, train, 
     hparams = saved["model_hparams"]
     assert (hparams["class_names"], saved["model_input_shape"]) == (CLASSES, (3, 24, 24))
     endings = ("prompts.common", "prompts.generator", "head.weight", "head.bias")
-    assert algorithm == "MIRO" or all(name.endswith(endings) for name in saved["model_dict"])
+    assert algorithm in ("MIRO", "CSVPTPlus") or all(
+        name.endswith(endings) for name in saved["model_dict"]
+    )
 
     rebuilt = algorithms.get_algorithm_class(algorithm)((3, 24, 24), 3, 3, hparams)
     assert isinstance(rebuilt, algorithms.Algorithm) and algorithm in algorithms.ALGORITHMS

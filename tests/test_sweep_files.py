@@ -28,6 +28,7 @@ if HAS_DOMAINBED:
     from domainbed_csvpt.bridge.rehearsal import _time
 
 FILES = sorted((ROOT / "sweeps").glob("*.toml"))
+FILES = [file for file in FILES if read_sweep_file(file, {}).kind == "domainbed"]
 PLAIN = 'datasets = ["PACS"]\nalgorithms = ["VPT"]\nsteps = 2\n\n[hparams]\nbatch_size = 2\n'
 
 

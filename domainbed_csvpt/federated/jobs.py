@@ -96,17 +96,20 @@ def _simulation(job: Job) -> Simulation:
 
 
 def _refuse_unlike(jobs: Sequence[Job]) -> None:
+    planned = {(j.folder.parent, j.args["dataset"], j.args["algorithm"]): j for j in jobs}
     for point in {job.folder.parent for job in jobs}:
         for folder in filter(is_job, point.glob("*")):
-            if any(folder.glob("*")) and not is_federated(folder):
+            if any(folder.glob("[!.]*")) and not is_federated(folder):
                 raise InputError(f"{point} holds another kind of run: choose a new --out")
-    for job in jobs:
-        if (job.folder / JOB_FILE).exists():
-            before, now = (_conditions(j) for j in (Job.read(job.folder), job))
+            if not (folder / JOB_FILE).exists():
+                continue
+            earlier = Job.read(folder)
+            job = planned.get((point, earlier.args["dataset"], earlier.args["algorithm"]), earlier)
+            before, now = _conditions(earlier), _conditions(job)
             if keys := [key for key in now if before[key] != now[key]]:
                 raise InputError(
-                    f"{job.folder.parent} holds jobs with other settings ({keys[0]} is "
-                    f"{before[keys[0]]!r} there and {now[keys[0]]!r} here): choose a new --out"
+                    f"{point} holds jobs with other settings ({keys[0]} is {before[keys[0]]!r} "
+                    f"there and {now[keys[0]]!r} here): choose a new --out"
                 )
 
 

@@ -19,11 +19,12 @@ class ClassMeans(nn.Module):
         self.most_steps = (
             min(max(total_steps // 10, 1), _MOST_STEPS) if total_steps else _MOST_STEPS
         )
+        self.gathering = False
         self.batches: list[tuple[Tensor, Tensor]] = []
 
     @torch.no_grad()
-    def add(self, features: Tensor, labels: Tensor, head: CosineHead) -> bool:
-        """Set `head` from all the batches so far. True when they are enough."""
+    def add(self, features: Tensor, labels: Tensor, head: CosineHead) -> None:
+        """Set `head` from all the batches so far, and stop `gathering` once they are enough."""
         self.batches.append((F.normalize(features, dim=1), labels))
         features, labels = (torch.cat(parts) for parts in zip(*self.batches, strict=True))
         members = F.one_hot(labels, len(head.weight)).to(features.dtype)
@@ -39,4 +40,5 @@ class ClassMeans(nn.Module):
         ]
         head.start(rows, float(_SCALES[int(torch.stack(losses).argmin())]))
         enough = len(labels) >= _IMAGES_A_CLASS * len(rows) and bool(counts.all())
-        return enough or len(self.batches) >= self.most_steps
+        if enough or len(self.batches) >= self.most_steps:
+            self.gathering, self.batches = False, []

@@ -12,7 +12,6 @@ from torch.nn import functional as F
 from ..attention import AttentionChanges
 from ..backbones import Backbone
 from ..config import Settings
-from ..errors import InputError
 from ..heads import CosineHead
 from ..model import Classifier
 from ..patching import Variant
@@ -37,7 +36,7 @@ class PromptTuning(Method):
             changes = AttentionChanges(backbone.vit, gate=settings.gate, rank=settings.lora_rank)
         model = Classifier(backbone, prompts, classes, settings, changes)
         super().__init__(model, backbone, settings)
-        self.means: ClassMeans | None = None  # while the head is being started
+        self.means = ClassMeans(settings.total_steps)
         self.steps_before = self.steps_taken = 0  # without a gradient, and with one
         self._rates = [group["lr"] for group in self.optimizer.param_groups]
         self._frozen = (
@@ -76,7 +75,7 @@ class PromptTuning(Method):
             head.start(*text_head(self.model.classes, self.settings))
             self._average(1)
         else:
-            self.means = ClassMeans(self.settings.total_steps)
+            self.means.gathering = True
 
     def losses(self, x: Tensor, y: Tensor) -> dict[str, Tensor]:
         live = self.trained_model()
@@ -90,8 +89,8 @@ class PromptTuning(Method):
         return {"loss": loss}
 
     def update(self, minibatches: Minibatches, unlabeled: object = None) -> dict[str, Tensor]:
-        if self.means is not None:
-            return self._start_head(self.means, *joined(minibatches))
+        if self.means.gathering:
+            return self._start_head(*joined(minibatches))
         last = (self.settings.total_steps or 0) - self.steps_before
         if self.settings.lr_schedule == "cosine":
             factor = (1 + math.cos(math.pi * self.steps_taken / last)) / 2
@@ -105,19 +104,17 @@ class PromptTuning(Method):
         if self.settings.averaging and self.settings.total_steps is None:
             self._average(exponential_share(self.steps_taken))
         elif self.settings.averaging:
-            if self.steps_taken > last:
-                raise InputError(f"the run is longer than total_steps, {self.settings.total_steps}")
-            self._average(run_share(self.steps_taken, last, self.settings.averaging_delay))
+            step = min(self.steps_taken, last)  # resuming takes a trial step, even after the last
+            self._average(run_share(step, last, self.settings.averaging_delay))
         return losses
 
     @torch.no_grad()
-    def _start_head(self, means: ClassMeans, x: Tensor, y: Tensor) -> dict[str, Tensor]:
+    def _start_head(self, x: Tensor, y: Tensor) -> dict[str, Tensor]:
         live = self.trained_model()
         assert isinstance(live.head, CosineHead)
         features = live.features(x)
         loss = F.cross_entropy(live.head(features), y)
-        if means.add(features, y, live.head):
-            self.means = None
+        self.means.add(features, y, live.head)
         self.steps_before += 1
         self._average(1)
         return {"loss": loss}

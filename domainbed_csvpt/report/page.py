@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from ..text import visible
 from ..training.loop import validation_accuracy
 from .contents import Report
-from .selection import Choice
+from .selection import SEEN, Choice
 from .tables import LEGEND, Table, choice_tables, left_out_table, result_tables
 
 _STYLE = """
@@ -67,7 +67,7 @@ def _table(table: Table) -> str:
 
 
 def _learning_curves(report: Report) -> Iterator[str]:
-    for rule in report.rules[:1]:
+    for rule in [rule for rule in report.rules if rule != SEEN][:1]:
         yield (
             f'<h2>Learning curves</h2><p class="note">Accuracy in per cent by step, of each '
             f'trial\'s run under {rule} selection: <b class="validation">source validation '

@@ -12,7 +12,7 @@ from .selection import MEANINGS
 
 MISSING = "X"
 LEGEND = (
-    "Accuracy in per cent on the left-out domain: the mean over trials, ± DomainBed's standard "
+    "Accuracy in per cent on each test domain: the mean over trials, ± DomainBed's standard "
     f"error where there are several. {MISSING}: no finished run. An average takes only the trials "
     "that have every domain."
 )
