@@ -77,6 +77,7 @@ class Settings(BaseModel):
     class_words: dict[str, Words] = {}
     head: Literal["linear", "cosine"] = "linear"
     head_start: Literal["auto", "text", "means"] = "auto"
+    head_lr_scale: float | None = Field(default=None, ge=0)
     gate: bool = False
     averaging: bool = False
     averaging_delay: int = Field(default=100, ge=0)

@@ -136,30 +136,14 @@ def flower(folder, scratch):
     os.environ["FLWR_HOME"] = str(scratch)
     os.chdir(scratch)
     csvpt = [sys.executable, "-m", "domainbed_csvpt.cli", "flower"]
-    subprocess.run(
-        [
-            "openssl",
-            "req",
-            "-x509",
-            "-newkey",
-            "rsa:2048",
-            "-nodes",
-            "-keyout",
-            "server.key",
-            "-out",
-            "server.pem",
-            "-days",
-            "1",
-            "-subj",
-            "/CN=server",
-            "-addext",
-            "subjectAltName=IP:127.0.0.1",
-        ],
-        check=True,
-    )
-    (scratch / "config.toml").write_text(
-        f'[superlink.ours]\naddress = "127.0.0.1:8000"\nroot-certificates = "{scratch}/server.pem"\n'
-    )
+    request = "openssl req -x509 -newkey rsa:2048 -nodes -keyout server.key -out server.pem"
+    request += " -days 1 -subj /CN=server -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run(request.split(), check=True)
+    (scratch / "config.toml").write_text(f"""
+[superlink.ours]
+address = "127.0.0.1:8000"
+root-certificates = "{scratch}/server.pem"
+""")
     tls = "--ssl-certfile server.pem --ssl-keyfile server.key --ssl-ca-certfile server.pem"
     subprocess.Popen([*csvpt, "server", *tls.split(), "--enable-supernode-auth"])
     wait_until(lambda: any(c.status == "LISTEN" for c in psutil.net_connections()), 120)

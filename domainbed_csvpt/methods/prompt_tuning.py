@@ -21,7 +21,8 @@ from .base import Method, Minibatches, joined
 from .class_means import ClassMeans
 
 _GATE_LR_SCALE = 10  # it has the whole way from 0 to 1 to go
-_COSINE_LR_SCALE = 0.1  # a temperature of up to 100 magnifies each of its steps
+# A cosine head that starts from text is worth staying near. One from a few images is not.
+_HEAD_LR_SCALE = {"text": 0.1, "means": 3.0}
 
 
 class PromptTuning(Method):
@@ -59,7 +60,12 @@ class PromptTuning(Method):
             "attention.gate": _GATE_LR_SCALE,
             "attention.down": settings.lora_lr_scale,
             "attention.up": settings.lora_lr_scale,
-        } | ({"head.weight": _COSINE_LR_SCALE} if settings.head == "cosine" else {})
+        }
+        if settings.head_lr_scale is not None:
+            scales |= dict.fromkeys(("head.weight", "head.bias"), settings.head_lr_scale)
+        elif settings.head == "cosine":
+            start = "text" if starts_from_text(self.model.classes, settings) else "means"
+            scales["head.weight"] = _HEAD_LR_SCALE[start]
         trained = dict(self.trained_model().named_parameters())
         own = [
             {"params": [trained.pop(name)], "lr": settings.lr * scale}
