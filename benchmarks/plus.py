@@ -38,7 +38,9 @@ def main(scratch: Path, rounds: int) -> None:
         seconds(steps[-1])
     ratios = [seconds(steps[1]) / seconds(steps[0]) for _ in range(rounds)]
     spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
-    print(f"a step of {BATCH} images takes {statistics.median(ratios):.2f} times as long ({spread})")
+    print(
+        f"a step of {BATCH} images takes {statistics.median(ratios):.2f} times as long ({spread})"
+    )
 
 
 if __name__ == "__main__":

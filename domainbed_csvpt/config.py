@@ -83,8 +83,6 @@ class Settings(BaseModel):
     averaging_delay: int = Field(default=100, ge=0)
     lora_rank: int = Field(default=0, ge=0)
     lora_lr_scale: float = Field(default=0.2, ge=0)
-    lr_schedule: Literal["constant", "cosine"] = "constant"
-    drift_penalty: float = Field(default=0.0, ge=0)
 
     @field_validator("templates")
     @classmethod

@@ -1,7 +1,6 @@
 """CSVPT, VPT and SVPT, deep and shallow, with whichever parts of CSVPTPlus are set."""
 
 import copy
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -39,10 +38,6 @@ class PromptTuning(Method):
         super().__init__(model, backbone, settings)
         self.means = ClassMeans(settings.total_steps)
         self.steps_before = self.steps_taken = 0  # without a gradient, and with one
-        self._rates = [group["lr"] for group in self.optimizer.param_groups]
-        self._frozen = (
-            [Classifier(backbone, None, classes, settings)] if settings.drift_penalty else []
-        )
 
     def trained_model(self) -> Classifier:
         if not self.settings.averaging:
@@ -84,32 +79,22 @@ class PromptTuning(Method):
             self.means.gathering = True
 
     def losses(self, x: Tensor, y: Tensor) -> dict[str, Tensor]:
-        live = self.trained_model()
-        features = live.features(x)
-        loss = F.cross_entropy(live.head(features), y)
-        if self.settings.drift_penalty:
-            with torch.no_grad():
-                frozen = self._frozen[0].to(x.device).features(x[::4])
-            drift = 1 - F.cosine_similarity(features[::4], frozen).mean()
-            loss = loss + self.settings.drift_penalty * drift
-        return {"loss": loss}
+        return {"loss": F.cross_entropy(self.trained_model()(x), y)}
 
     def update(self, minibatches: Minibatches, unlabeled: object = None) -> dict[str, Tensor]:
         if self.means.gathering:
             return self._start_head(*joined(minibatches))
-        last = (self.settings.total_steps or 0) - self.steps_before
-        if self.settings.lr_schedule == "cosine":
-            factor = (1 + math.cos(math.pi * self.steps_taken / last)) / 2
-            for group, rate in zip(self.optimizer.param_groups, self._rates, strict=True):
-                group["lr"] = rate * factor
         losses = super().update(minibatches)
         self.steps_taken += 1
         changes = self.trained_model().attention
         if changes is not None and changes.gate is not None:
             changes.gate.data.clamp_(0, 1)
-        if self.settings.averaging and self.settings.total_steps is None:
+        if not self.settings.averaging:
+            return losses
+        if self.settings.total_steps is None:
             self._average(exponential_share(self.steps_taken))
-        elif self.settings.averaging:
+        else:
+            last = self.settings.total_steps - self.steps_before
             step = min(self.steps_taken, last)  # resuming takes a trial step, even after the last
             self._average(run_share(step, last, self.settings.averaging_delay))
         return losses
