@@ -139,7 +139,8 @@ def test_diprompt_learns_and_its_choices_are_judged_only_where_they_can_be(feder
 
 
 def test_a_run_whose_every_client_diverges_fails(federate, tmp_path):
-    assert "not finite" in federate("PromptFL", lr=1e38, local_epochs=3, status=1).err
+    for _ in range(2):  # resuming must not let it through
+        assert "not finite" in federate("PromptFL", lr=1e38, local_epochs=3, status=1).err
     assert not (tmp_path / "run/done").exists()
 
 

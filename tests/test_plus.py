@@ -168,6 +168,14 @@ def test_the_papers_algorithms_store_no_part(algorithm, clip):
     assert (method.settings.lora_rank, method.settings.averaging) == (0, False)
 
 
+def test_it_is_one_graph_for_the_compiler(clip):
+    model = randomise(build(clip)).model
+    for mode in (True, False):
+        expected = model.train(mode).features(batch()[0])
+        encode = torch.compile(model._encoder._encode, backend="eager", fullgraph=True)
+        assert_close(encode(model._encoder._adapt(batch()[0])), expected)
+
+
 def test_export_merges_the_updates(csvpt, data, small, tmp_path):
     import onnx
     import onnxruntime

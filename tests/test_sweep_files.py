@@ -168,6 +168,15 @@ def test_a_dry_run_prints_jobs_and_hours_and_writes_nothing(sweep, tmp_path, mon
     assert "not the published PACS" in result.err and not (tmp_path / "out").exists()
 
 
+def test_a_dry_run_counts_one_step_for_zero_shot_alone(sweep, tmp_path, monkeypatch):
+    monkeypatch.setattr("domainbed_csvpt.bridge.rehearsal._time", lambda *a: _time(*a) and 36)
+    file = tmp_path / "words.toml"
+    file.write_text(PLAIN.replace("steps = 2", "") + '[hparams.class_words]\nred = "crimson"')
+    out = sweep("--dry-run", file=file, algorithms="ZeroShot,VPT", test_domains="A").out
+    zero_shot, vpt = map(float, re.findall(r"([\d.]+)$", out.split("\n\n")[0], re.M))
+    assert zero_shot < 0.1 and vpt > 50
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
@@ -179,6 +188,9 @@ def test_a_dry_run_prints_jobs_and_hours_and_writes_nothing(sweep, tmp_path, mon
         ({"grid.n_prompts": "2,2"}, "2 twice"),
         ({"algorithms": "VPT,Coral"}, "did you mean 'CORAL'"),
         ({"algorithms": "VPT,ARM"}, "fourth channel"),
+        ({"algorithms": "VPT,DiPrompT"}, 'kind = "federated"'),
+        ({"algorithms": "VPT,CSVPTPlus", "class_words": '{"red": "blue"}'}, "can't tell"),
+        ({"rounds": 3}, "has no rounds"),
         ({"datasets": "pacs"}, "did you mean 'PACS'"),
         ({"test_domains": "moon"}, "choose from art_painting"),
         ({"batch_size": 99}, "set batch_size to 17 or less"),

@@ -11,12 +11,13 @@ from typing import Any
 import torch
 from domainbed import algorithms
 
-from ..config import ALGORITHM_KEY, EVAL_BATCH_SIZE
+from ..config import ALGORITHM_KEY, CLASSES_KEY, EVAL_BATCH_SIZE
 from ..data.splits import check_splits
 from ..errors import InputError, describe
 from ..hardware import default_device
 from ..sweep.jobs import Job
 from ..training.plan import Plan
+from ..words import check_words
 from .feeds import dataset_digest
 from .job import job_hparams, job_plan, open_dataset
 from .settings import resolve, uses_our_backbone
@@ -67,17 +68,21 @@ class Rehearsal:
 
     def _try(self, job: Job) -> Trial:
         name, hparams = job.args["dataset"], job_hparams(job.args)
-        if ours := uses_our_backbone(hparams):
-            resolve(hparams)
+        settings = resolve(hparams)[1] if uses_our_backbone(hparams) else None
         # Listing a dataset takes long, and depends on no more than this.
-        key = name, ours, hparams.get("image_size"), hparams.get("skip_unreadable")
+        kind = settings is None, job.args["algorithm"] == "ZeroShot"  # which has steps of its own
+        key = name, *kind, hparams.get("image_size"), hparams.get("skip_unreadable")
         if key not in self._opened:
             try:
                 with redirect_stdout(sys.stderr):
-                    self._opened[key] = self.datasets[name] = open_dataset(job, dict(hparams))
+                    self.datasets[name] = open_dataset(job, told := dict(hparams))
+                self._opened[key] = self.datasets[name], told.get(CLASSES_KEY)
             except (OSError, RuntimeError) as error:
                 raise InputError(f"can't read the dataset {name}: {describe(error)}") from error
-        dataset = self._opened[key]
+        dataset, classes = self._opened[key]
+        if settings and classes and ALGORITHM_KEY in hparams:
+            hparams[CLASSES_KEY] = classes
+            check_words(classes, settings)
         if len(dataset) != len(dataset.ENVIRONMENTS):
             raise InputError(
                 f"{name} has {len(dataset.ENVIRONMENTS)} domains, and its folder "

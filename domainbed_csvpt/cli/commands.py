@@ -320,7 +320,7 @@ def resume(
     print(f"All {len(folders)} jobs are done.")
 
 
-@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+@app.command(context_settings={"allow_extra_args": True, "allow_interspersed_args": False})
 def flower(context: typer.Context) -> None:
     """Run Flower with its telemetry, update check and package installs off.
 

@@ -20,6 +20,7 @@ from .methods import find_steps
 from .task import KEPT, Task, Tensors, Update
 
 _MOST_EMPTY_ROUNDS = 5  # in a row
+_SAVED = ("header", "state", "round", "empty_rounds", "records", "pending", "best")
 
 
 class Clients(Protocol):
@@ -54,12 +55,10 @@ class Server:
         self.best: Tensors = {}
         if checkpoint := run.read_checkpoint():
             check_same_run(checkpoint.get("header") or checkpoint["records"][0], self.header, run)
-            for name in self._SAVED:
+            for name in _SAVED:
                 setattr(self, name, checkpoint[name])
             clients.private = checkpoint["private"]
             self._write_records()
-
-    _SAVED = ("header", "state", "round", "records", "pending", "best")
 
     def train(self, on_round: Callable[[int], object] = lambda rounds_done: None) -> None:
         frequency = self.header["args"]["checkpoint_freq"]
@@ -68,7 +67,7 @@ class Server:
             self.round += 1
             if self.round % frequency == 0 or self.round == self.task.rounds:
                 self._score()
-            saved = {name: getattr(self, name) for name in self._SAVED}
+            saved = {name: getattr(self, name) for name in _SAVED}
             self.run.write_checkpoint(saved | {"private": self.clients.private})
             self._write_records()
             on_round(self.round)
