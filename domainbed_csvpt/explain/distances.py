@@ -27,7 +27,7 @@ Matrix = list[list[float | None]]  # None where two domains share no class
 FILE_ENDING = "-distances.json"  # after the dataset's name, in a sweep's folder
 MEASURES = {
     "classwise": "Class-wise centroid distance",
-    "cosine": "Cosine distance of the domains' centroids",
+    "cosine": "Cosine distance of centroids",
 }
 
 

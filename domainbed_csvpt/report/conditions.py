@@ -19,7 +19,7 @@ Conditions = dict[str, Any]
 
 STOCK_NETWORK = "DomainBed's own"
 # Where these differ between two algorithms, a reader must see it.
-SHARED = ("backbone", "image_size", "steps", "rounds", "holdout_fraction", "data")
+SHARED = ("backbone", "image_size", "steps", "rounds", "trained_on", "holdout_fraction", "data")
 _ARGUMENTS = {
     "steps": None,
     "checkpoint_freq": None,
