@@ -9,7 +9,6 @@ from hypothesis import settings
 from support import (
     DOMAINBED,
     HAS_DOMAINBED,
-    READING,
     draw_dataset,
     finished_jobs,
     make_job,
@@ -39,7 +38,7 @@ def private_cache(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def clip(tmp_path_factory):
-    return save_clip(tmp_path_factory.mktemp("clip"), text=READING)
+    return save_clip(tmp_path_factory.mktemp("clip"))
 
 
 @pytest.fixture(scope="session")

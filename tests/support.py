@@ -36,7 +36,6 @@ CLASSES = ["blue", "green", "red"]
 IMAGENET = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 DINO = "facebook/dinov2-small"
 
-READING = {"context_length": 40, "vocab_size": 49408, "layers": 2}  # takes CLIP's tokens
 TIMM_ARGS = {"img_size": 32, "patch_size": 8, "embed_dim": 32, "depth": 3, "num_heads": 2}
 
 
@@ -51,7 +50,7 @@ def randomise(module, seed=0, scale=0.2):
 
 def clip_config(text=None, **vision):
     tiny = {"image_size": 32, "patch_size": 8, "width": 32, "head_width": 16, "layers": 3}
-    text = {"context_length": 8, "vocab_size": 16, "width": 16, "heads": 2, "layers": 1} | (
+    text = {"context_length": 40, "vocab_size": 49408, "width": 16, "heads": 2, "layers": 2} | (
         text or {}
     )
     return {"embed_dim": 24, "quick_gelu": True, "vision_cfg": tiny | vision, "text_cfg": text}

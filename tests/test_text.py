@@ -13,7 +13,6 @@ from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
 from support import (
     CLASSES,
-    READING,
     needs_domainbed,
     read_records,
     save_clip,
@@ -42,7 +41,7 @@ def library(name):
 @pytest.fixture(scope="module")
 def bidirectional(tmp_path_factory):
     """As SigLIP's: padding is attended to, and the last position is read."""
-    text = READING | {"no_causal_mask": True, "pool_type": "last"}
+    text = {"no_causal_mask": True, "pool_type": "last"}
     return save_clip(tmp_path_factory.mktemp("bidirectional"), text=text)
 
 
@@ -98,7 +97,7 @@ def test_zero_shot_is_clips_own_rule_and_the_tower_is_dropped(clip, monkeypatch)
         [encode([f"a {w}", f"the {w} {{x}}"]).mean(0) for w in ("alarm clock", "tench")]
     )
     cosines = F.cosine_similarity(method.model.features(x)[:, None], rows, dim=2)
-    expected = tiny_clip(text=READING).logit_scale.exp() * cosines
+    expected = tiny_clip().logit_scale.exp() * cosines
     method.update([(x, torch.tensor([0, 1, 0, 1]))])
     assert_close(method.predict(x), expected, atol=1e-4, rtol=0)
 
