@@ -70,7 +70,7 @@ def test_model_pkl_rebuilds_the_model_that_stock_train_scored(algorithm, train, 
     [(x, y)] = torch.utils.data.DataLoader(inner, 64)
     assert x.shape[-1] == 24
     assert misc.accuracy(rebuilt, [(x, y)], None, "cpu") == read_records(out)[-1]["env0_in_acc"]
-    assert torch.equal(load(out)(x), rebuilt.predict(x))
+    assert torch.equal(load(out)(x), rebuilt.eval().predict(x))
 
 
 def test_model_pkl_of_a_vit_b16_on_seven_classes_is_under_5_mb(tmp_path):
