@@ -116,7 +116,9 @@ def slurm_preempts(sweep, scratch):
     # Then the signal that announces a job's time limit.
     wait_until((job / "held-4").exists)
     slurm("scancel", "--signal=USR2", "1_0")
-    wait_until(lambda: any("Requeued job" in f.read_text() for f in sweep.glob(".slurm/*.out")))
+    wait_until(
+        lambda: any("Calling checkpoint" in f.read_text() for f in sweep.glob(".slurm/*.out"))
+    )
     (job / "hold-4").unlink()
     assert runner.wait() == 0
     assert read_records(job)[: len(before)] == before

@@ -1,6 +1,7 @@
 """The job function, against stock `train` and against itself."""
 
 import json
+from subprocess import CalledProcessError
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ from support import (
 from domainbed_csvpt import load
 from domainbed_csvpt.data.feeds import DatasetFeed, ImageFeed
 from domainbed_csvpt.methods.base import Method
+from domainbed_csvpt.sweep.attempt import attempt
 from domainbed_csvpt.training import features
 from domainbed_csvpt.training.run_folder import RunFolder
 
@@ -166,3 +168,14 @@ def test_a_job_of_a_newer_format_is_refused(data, small, tmp_path):
     path = job / "job.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 2}))
     assert "format 2" in run_job(str(job), False).cause
+
+
+def test_a_requeue_that_ends_its_own_scontrol_is_no_failure(data, tmp_path):
+    def requeue(job, run):
+        raise CalledProcessError(code, ["scontrol", "requeue", "1_0"])
+
+    job, code = str(make_job(tmp_path, data, "VPT", {})[0]), -15
+    with pytest.raises(SystemExit):
+        attempt(job, False, requeue)
+    code = 1
+    assert attempt(job, False, requeue).state == "failed"

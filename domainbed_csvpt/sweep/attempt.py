@@ -5,6 +5,7 @@ import traceback
 from collections.abc import Callable
 from contextlib import chdir, nullcontext, suppress
 from pathlib import Path
+from subprocess import CalledProcessError
 
 from ..errors import describe
 from ..training.run_folder import Busy, RunFolder
@@ -28,7 +29,15 @@ def attempt(folder: str, wait: bool, train: Callable[[Job, RunFolder], None]) ->
     except Busy:
         return Outcome(folder, "busy")
     except Exception as error:
+        if _was_requeued(error):
+            raise SystemExit(1) from error  # as submitit ends a job that will run again
         with suppress(OSError):  # the disk may be full
             (run.path / "err.txt").write_text(traceback.format_exc(), encoding="utf-8")
         return Outcome(folder, "failed", describe(error))
     return Outcome(folder, "done")
+
+
+def _was_requeued(error: Exception) -> bool:
+    """submitit requeues from within the job, so Slurm's signal can end `scontrol` itself."""
+    killed = isinstance(error, CalledProcessError) and error.returncode < 0
+    return killed and "requeue" in getattr(error, "cmd", ())
