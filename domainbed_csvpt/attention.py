@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import register_parametrization
 
-from .backbones.block import Changes
-from .backbones.vit import ViT, qkv_place
+from .backbones.block import Changes, gated
+from .backbones.vit import ViT
 
 
 class AttentionChanges(nn.Module):
@@ -36,16 +36,17 @@ class AttentionChanges(nn.Module):
         """Give a replica's blocks new weights, with the low-rank updates in them."""
         if self.up is not None and self.down is not None:
             for block, update in zip(vit.blocks, (self.up @ self.down).cpu(), strict=True):
-                owner, name = qkv_place(block)
-                weight = getattr(owner, name)
-                setattr(owner, name, nn.Parameter(weight + update.to(weight.dtype), False))
+                places = vit.qkv_places(block)
+                for (owner, name), rows in zip(places, update.chunk(len(places)), strict=True):
+                    weight = getattr(owner, name)
+                    setattr(owner, name, nn.Parameter(weight + rows.to(weight.dtype), False))
 
     def hook(self, vit: ViT) -> None:
         """The reference: have a replica's own attention modules compute the same."""
         for layer, block in enumerate(vit.blocks):
-            if self.up is not None:
-                update = _Updated(partial(self, layer))
-                register_parametrization(*qkv_place(block), update, unsafe=True)
+            for number, place in enumerate(vit.qkv_places(block) if self.up is not None else ()):
+                update = _Updated(partial(self, layer), first_row=number * vit.width)
+                register_parametrization(*place, update, unsafe=True)
             if self.gate is not None:
                 attention = block.get_submodule("attn")
                 attention.register_forward_hook(partial(self._gated, layer), with_kwargs=True)
@@ -54,19 +55,21 @@ class AttentionChanges(nn.Module):
         def context(value: Any) -> Any:
             return value[:, : self.tokens] if isinstance(value, Tensor) else value
 
-        alone = attention.forward(*map(context, args), **{k: context(v) for k, v in kwargs.items()})
+        own = {key: context(value) for key, value in kwargs.items()}
+        if (rope := kwargs.get("rope")) is not None:
+            own["rope"] = rope[..., : self.tokens - attention.num_prefix_tokens, :]
+        alone = attention.forward(*map(context, args), **own)
         # nn.MultiheadAttention gives a pair.
         pair = isinstance(output, tuple)
         alone, both = (alone[0], output[0]) if pair else (alone, output)
-        mixed = torch.lerp(alone, both[:, : self.tokens], self(layer).gate.to(alone.dtype))
-        mixed = torch.cat([mixed, both[:, self.tokens :]], dim=1)
+        mixed = gated(alone, both, self(layer).gate)
         return (mixed, *output[1:]) if pair else mixed
 
 
 class _Updated(nn.Module):
-    def __init__(self, changes: partial[Changes]) -> None:
+    def __init__(self, changes: partial[Changes], first_row: int) -> None:
         super().__init__()
-        self._changes = changes
+        self._changes, self._first_row = changes, first_row
 
     def forward(self, weight: Tensor) -> Tensor:
-        return self._changes().added_to(weight)
+        return self._changes().added_to(weight, self._first_row)

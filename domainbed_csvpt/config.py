@@ -30,6 +30,7 @@ ALGORITHM_KEY = "csvpt_algorithm"
 CLASSES_KEY = "class_names"
 DOMAINS_KEY = "domain_names"
 FINGERPRINT_KEY = "backbone_fingerprint"
+REVISION_KEY = "backbone_revision"
 
 # The paper searches the learning rate and nothing else. These are powers of ten.
 _LR_RANGE = (-4.0, -2.0)
@@ -38,12 +39,21 @@ _DEFAULTS_BY_ALGORITHM: dict[str, dict[str, Any]] = {
     "MIRO": {"lr": 5e-5},
     # Unaugmented images have their features computed once.
     "ZeroShot": {"head": "cosine", "head_start": "text", "data_augmentation": False},
+    "LogisticProbe": {"data_augmentation": False},
     "CSVPTPlus": {"head": "cosine", "gate": True, "averaging": True, "lora_rank": 4},
     "DiPrompT": {"lr": 5e-4, "batch_size": 16},
     "PromptFL": {"batch_size": 32},
     "FedCLIP": {"lr": 5e-5, "batch_size": 32, "weight_decay": 0.2},
 }
-_WITHOUT_PROMPTS = ("LinearProbe", "MIRO", "ZeroShot", "DiPrompT", "PromptFL", "FedCLIP")
+_WITHOUT_PROMPTS = (
+    "LinearProbe",
+    "LogisticProbe",
+    "MIRO",
+    "ZeroShot",
+    "DiPrompT",
+    "PromptFL",
+    "FedCLIP",
+)
 _PARTS = ("head", "head_start", "gate", "averaging", "lora_rank")
 # These hold a list or a table, which a command line spells as JSON.
 STRUCTURED = ("templates", "class_words", "domain_words")
@@ -97,6 +107,8 @@ class Settings(BaseModel):
         changes = {key: own[key] for key in own.keys() - self.model_fields_set}
         if name in _WITHOUT_PROMPTS:  # it has no use for them, and its records must not claim any
             changes |= {key: own.get(key, Settings.model_fields[key].default) for key in _PARTS}
+        if name == "LogisticProbe":
+            changes["data_augmentation"] = False
         return self.model_copy(update=changes)
 
     def lasting(self, steps: int) -> "Settings":

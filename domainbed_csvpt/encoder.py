@@ -11,7 +11,8 @@ from torch.nn import functional as F
 from .attention import AttentionChanges
 from .backbones import Backbone
 from .backbones.block import Block, Changes
-from .backbones.vit import ViT, block_parts, inspect_vit
+from .backbones.families import inspect_vit
+from .backbones.vit import ViT
 from .config import EVAL_BATCH_SIZE, Settings
 from .hardware import DTYPES, resolve_precision, run_in
 from .patching import PromptHooks
@@ -24,36 +25,47 @@ IMAGENET_STD = (0.229, 0.224, 0.225)
 _WORTH_COMPILING = {"cuda": 3e15, "cpu": 1e15}
 
 
-class FastBlocks(nn.Module):
-    """Stands in for a library's stack of blocks. The rest of its forward pass is still its own."""
+class FastLayer(nn.Module):
+    """Stands in for one of a library's blocks. The rest of its forward pass is still its own."""
 
     def __init__(
         self,
         vit: ViT,
+        layer: int,
         prompts: Prompts | None,
         changes: AttentionChanges | None,
         dtype: torch.dtype,
     ) -> None:
         super().__init__()
         updated = changes is not None and changes.up is not None
-        self.blocks = nn.ModuleList(
-            Block(block_parts(b), dtype, updated=updated) for b in vit.blocks
-        )
-        self.prompts, self.changes = prompts, changes
-        self.pools_class_token = vit.pools_class_token
+        self.block = Block(vit.parts(vit.blocks[layer]), dtype, updated=updated)
+        self.layer, self.prompts, self.changes = layer, prompts, changes
+        self.tokens, self.is_last = vit.tokens, layer == len(vit.blocks) - 1
+        self.class_token_only = self.is_last and vit.pools_class_token
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, rope: Tensor | None = None, **no_masks: object) -> Tensor:
         x = x.to(torch.promote_types(x.dtype, torch.float32))  # the residual sum stays precise
-        tokens = x.shape[1]
-        if self.prompts is not None and self.prompts.layers == 1:
+        passing = None
+        if self.prompts is not None and self.prompts.layers > 1:
+            passing = self.prompts(x, self.layer)  # (10): the prompts' outputs are dropped
+        elif self.prompts is not None and self.layer == 0:
             x = torch.cat([x, self.prompts(x, 0)], dim=1)  # (9): the prompts' outputs flow on
-        for layer, block in enumerate(self.blocks):
-            passing = None
-            if self.prompts is not None and self.prompts.layers > 1:
-                passing = self.prompts(x, layer)  # (10): the prompts' outputs are dropped
-            changes = Changes() if self.changes is None else self.changes(layer)
-            x = block(x, passing, changes, self.pools_class_token and layer == len(self.blocks) - 1)
-        return x[:, :tokens]
+        changes = Changes() if self.changes is None else self.changes(self.layer)
+        x = self.block(x, passing, changes, rope, self.class_token_only)
+        return x[:, : self.tokens] if self.is_last else x
+
+
+def use_fast_layers(
+    replica: nn.Module,
+    prompts: Prompts | None,
+    changes: AttentionChanges | None,
+    dtype: torch.dtype,
+) -> list[FastLayer]:
+    vit = inspect_vit(replica)
+    layers = [FastLayer(vit, i, prompts, changes, dtype) for i in range(len(vit.blocks))]
+    for i, layer in enumerate(layers):
+        replica.set_submodule(f"{vit.stack}.{i}", layer)
+    return layers
 
 
 class InputAdapter(nn.Module):
@@ -96,12 +108,11 @@ class Encoder:
         self.precision = resolve_precision(settings.precision, self.device)
         self._adapt = InputAdapter(backbone, self.dtype).to(self.device)
         self._model = backbone.replica().to(self.dtype)
-        vit = inspect_vit(self._model)
-        if not settings.reference:
+        if backbone.is_vit and not settings.reference:
             working = self.dtype if self.precision == "fp32" else DTYPES[self.precision]
-            self._model.set_submodule(vit.stack, FastBlocks(vit, prompts, changes, working))
+            use_fast_layers(self._model, prompts, changes, working)
         elif prompts is not None:
-            PromptHooks(vit, prompts)
+            PromptHooks(vit := inspect_vit(self._model), prompts)
             if changes is not None:
                 changes.hook(vit)
         self._model.to(self.device)
@@ -129,6 +140,8 @@ def _should_compile(backbone: Backbone, settings: Settings, device: torch.device
         return False
     if settings.compile is True:
         return True
+    if not backbone.is_vit:
+        return False  # its work is not counted
     if device.type not in _WORTH_COMPILING or not shutil.which(os.environ.get("CXX", "g++")):
         return False
     if device.type == "cuda" and torch.cuda.get_device_capability(device)[0] < 7:

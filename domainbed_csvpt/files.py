@@ -1,5 +1,6 @@
 """Writes files so that they appear whole or not at all."""
 
+import hashlib
 import json
 import os
 from collections.abc import Iterator
@@ -29,6 +30,11 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 def write_whole(path: Path, content: bytes | memoryview) -> None:
     with replacing(path) as file:
         file.write(content)
+
+
+def file_digest(path: str) -> bytes:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
 
 
 def check_output(path: Path) -> None:

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from .attention import AttentionChanges
 from .backbones import Backbone
-from .backbones.vit import inspect_vit
 from .config import Settings
 from .encoder import Encoder
 from .errors import InputError
@@ -40,7 +39,7 @@ class Classifier(nn.Module):
         self.prompts, self.attention = prompts, attention
         self.head: nn.Linear | CosineHead
         if settings.head == "cosine":
-            self.head = CosineHead(backbone.n_features, len(classes))
+            self.head = CosineHead(backbone.n_features, len(classes), backbone.logit_shift)
         else:
             self.head = nn.Linear(backbone.n_features, len(classes))
             nn.init.zeros_(self.head.weight)
@@ -68,9 +67,8 @@ class Classifier(nn.Module):
         """The same function, with any low-rank updates added into a backbone of its own."""
         if self.attention is None or self.attention.up is None:
             return self
-        model = self._backbone.replica()
-        self.attention.merge_into(vit := inspect_vit(model))
-        backbone = replace(self._backbone, model=model, vit=vit)
+        backbone = replace(self._backbone, model=self._backbone.replica())
+        self.attention.merge_into(backbone.vit)
         merged = copy.deepcopy(self, {id(self._backbone): backbone})
         assert merged.attention is not None
         merged.attention.down = merged.attention.up = None
@@ -101,7 +99,7 @@ class TunedClassifier(Classifier):
         self.tower = Tower(backbone, settings.precision)
 
     def _trained_backbone(self) -> Backbone:
-        return replace(self._backbone, model=self.tower.vit, vit=inspect_vit(self.tower.vit))
+        return replace(self._backbone, model=self.tower.vit)
 
     def _encode(self, images: Tensor) -> Tensor:
         return self.tower(images)

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .backbones.vit import ViT, inspect_vit
+from .backbones.families import inspect_vit
+from .backbones.vit import ViT, fit_rotary
 from .config import PromptInit, parse_settings, unknown
 from .errors import InputError
 from .prompts import Prompts
@@ -51,8 +52,8 @@ class PromptHooks:
     def __init__(self, vit: ViT, prompts: Prompts) -> None:
         self.prompts = prompts
         self._handles = [
-            block.register_forward_pre_hook(partial(self._insert, layer))
-            for layer, block in enumerate(vit.blocks[: prompts.layers])
+            block.register_forward_pre_hook(partial(self._insert, layer), with_kwargs=True)
+            for layer, block in enumerate(vit.blocks)
         ]
         self._handles.append(vit.blocks[-1].register_forward_hook(self._strip))
 
@@ -60,9 +61,15 @@ class PromptHooks:
         for handle in self._handles:
             handle.remove()
 
-    def _insert(self, layer: int, _block: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    def _insert(
+        self, layer: int, _block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        if kwargs.get("rope") is not None:
+            kwargs = kwargs | {"rope": fit_rotary(kwargs["rope"], self.prompts.n_prompts)}
+        if layer >= self.prompts.layers:
+            return args, kwargs
         context = args[0][:, : -self.prompts.n_prompts] if layer else args[0]
-        return torch.cat([context, self.prompts(context, layer)], dim=1), *args[1:]
+        return (torch.cat([context, self.prompts(context, layer)], dim=1), *args[1:]), kwargs
 
     def _strip(self, _block: nn.Module, _args: tuple[Any, ...], output: Tensor) -> Tensor:
         return output[:, : -self.prompts.n_prompts]

@@ -1,5 +1,6 @@
 """Class and domain names -> the words and sentences that a text tower reads."""
 
+import json
 import re
 from collections.abc import Sequence
 from functools import lru_cache
@@ -9,10 +10,20 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from .backbones import has_text_tower, load_text_tower
+from .backbones import Backbone, load_text_tower
 from .backbones.text_tower import TextTower
 from .config import Settings, unknown
 from .errors import InputError
+
+_NUMBERED = re.compile(r"([^\W\d]+)\W*\d+")
+_CODE = re.compile(
+    r"""\W* \d [\W\d]*                              # 0003, 12-4
+    | [a-z]{1,3} \W* (0\d+ | \d{5,})                 # n01443537, c07
+    | (cls|class|label|lbl|category|id|group|type) (\W* \d+ | \W+ [a-z])
+    | (?=.*\d) [0-9a-f]{8} [0-9a-f-]*                # a hash
+    """,
+    re.VERBOSE,
+)
 
 
 def as_words(name: str) -> str:
@@ -28,6 +39,34 @@ def class_words(classes: Sequence[str], settings: Settings) -> list[str]:
     if strays := [name for name in given if name not in names]:
         raise InputError(f"setting class_words: {unknown('class', strays[0], names)}")
     return [given.get(name) or as_words(name) for name in names]
+
+
+def coded_classes(classes: Sequence[str], settings: Settings) -> list[str]:
+    """Those whose names are codes, such as `n01443537`, `cls_07` or `0003`, and have no words."""
+    given = {normalize("NFC", name) for name in settings.class_words}
+    names = {name: as_words(name) for name in classes if normalize("NFC", name) not in given}
+    # One word and a number: only the number tells `defect_1` from `defect_2`.
+    stems = [match and match[1] for match in map(_NUMBERED.fullmatch, names.values())]
+    if len(names) == len(classes) and all(stems) and len(set(stems)) == 1:
+        return list(names)
+    return [name for name, words in names.items() if _CODE.fullmatch(words)]
+
+
+def check_readable(backbone: Backbone, classes: Sequence[str], settings: Settings) -> None:
+    """Refuse to read class names that would give a text head of noise."""
+    if not backbone.has_text_tower:
+        raise InputError(
+            f"backbone {backbone.name} has no text tower to read the class names: "
+            "use clip-b16, siglip-b16 or another CLIP or SigLIP"
+        )
+    if codes := coded_classes(classes, settings):
+        more = f" and {len(codes) - 3} more" if len(codes) > 3 else ""
+        example = json.dumps({codes[0]: "what it shows"}, ensure_ascii=False)
+        raise InputError(
+            f"the class names {', '.join(codes[:3])}{more} are codes, which tell a text tower "
+            f"nothing: give each its words with the setting class_words, as in {example}, "
+            "or train without text, as LogisticProbe and head_start=means do"
+        )
 
 
 def check_distinct(tower: TextTower, words: Sequence[str], mend: str = "class_words") -> None:
@@ -48,10 +87,12 @@ def sentence_embeddings(tower: TextTower, words: Sequence[str], templates: Seque
     return F.normalize(tower.encode(sentences).unflatten(0, (len(words), -1)).mean(1), dim=-1)
 
 
-def text_head(classes: Sequence[str], settings: Settings) -> tuple[Tensor, float]:
+def text_head(
+    backbone: Backbone, classes: Sequence[str], settings: Settings
+) -> tuple[Tensor, float]:
     """The classes' embeddings and the model's temperature. The tower itself is not kept."""
     words = class_words(classes, settings)
-    return _text_head(settings.backbone, tuple(words), tuple(settings.templates))
+    return _text_head(backbone.pinned_name, tuple(words), tuple(settings.templates))
 
 
 @lru_cache(maxsize=8)  # for the later jobs of a process
@@ -64,16 +105,18 @@ def _text_head(
         return sentence_embeddings(tower, words, templates), tower.scale
 
 
-def starts_from_text(classes: Sequence[str], settings: Settings) -> bool:
-    """Whether a cosine head does. Left to itself, it does not take mere numbers for names."""
+def starts_from_text(backbone: Backbone, classes: Sequence[str], settings: Settings) -> bool:
+    """Whether a cosine head does. Left to itself, it does not take codes for names."""
     if settings.head_start != "auto":
         return settings.head_start == "text"
-    named = any(c.isalpha() for words in class_words(classes, settings) for c in words)
-    return bool(settings.class_words) or (named and has_text_tower(settings.backbone))
+    return bool(settings.class_words) or (
+        backbone.has_text_tower and not coded_classes(classes, settings)
+    )
 
 
-def check_words(classes: Sequence[str], settings: Settings) -> None:
+def check_words(backbone: Backbone, classes: Sequence[str], settings: Settings) -> None:
     """Raise now what starting the head would, before any image is read."""
     class_words(classes, settings)
-    if settings.head == "cosine" and starts_from_text(classes, settings):
-        text_head(classes, settings)
+    if settings.head == "cosine" and starts_from_text(backbone, classes, settings):
+        check_readable(backbone, classes, settings)
+        text_head(backbone, classes, settings)

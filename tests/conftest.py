@@ -18,6 +18,7 @@ from support import (
 )
 
 from domainbed_csvpt.cli.commands import main
+from domainbed_csvpt.encoder import Encoder
 from domainbed_csvpt.sweep.runner import ENGINES
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -42,13 +43,6 @@ def clip(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def stand_in(tmp_path_factory):
-    from stand_in import write_stand_in
-
-    return write_stand_in(tmp_path_factory.mktemp("stand-in"))
-
-
-@pytest.fixture(scope="session")
 def timm_vit(tmp_path_factory):
     return save_timm(tmp_path_factory.mktemp("timm") / "vit", reg_tokens=2, init_values=0.5)
 
@@ -68,6 +62,25 @@ def own_data(tmp_path):
 def small(clip):
     """Settings under which a step takes milliseconds."""
     return {"backbone": clip, "batch_size": 4, "n_prompts": 3, "precision": "fp32"}
+
+
+@pytest.fixture
+def encoded(monkeypatch, tmp_path):
+    """The sizes of the batches that any backbone is given, from an empty cache on."""
+
+    class Sizes(list):
+        stop_after = None
+
+    def counted(encoder, x, *more):
+        if len(sizes) == sizes.stop_after:
+            raise KeyboardInterrupt
+        sizes.append(len(x))
+        return encode(encoder, x, *more)
+
+    sizes, encode = Sizes(), Encoder.__call__
+    monkeypatch.setattr(Encoder, "__call__", counted)
+    monkeypatch.setenv("CSVPT_CACHE", str(tmp_path / "cache"))
+    return sizes
 
 
 @pytest.fixture

@@ -35,6 +35,7 @@ DOMAINS = ["art", "cartoon", "photo", "sketch"]
 CLASSES = ["blue", "green", "red"]
 IMAGENET = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 DINO = "facebook/dinov2-small"
+SIGLIP = "google/siglip-base-patch16-224"
 
 TIMM_ARGS = {"img_size": 32, "patch_size": 8, "embed_dim": 32, "depth": 3, "num_heads": 2}
 
@@ -61,9 +62,9 @@ def tiny_clip(seed=0, **vision):
     return randomise(open_clip.CLIP(**clip_config(**vision)), seed, 0.05).eval()
 
 
-def tiny_timm(**arguments):
+def tiny_timm(architecture="vit_tiny_patch16_224", **arguments):
     torch.manual_seed(0)
-    model = timm.create_model("vit_tiny_patch16_224", num_classes=0, **TIMM_ARGS | arguments)
+    model = timm.create_model(architecture, num_classes=0, **TIMM_ARGS | arguments)
     return randomise(model, scale=0.1).eval()
 
 
@@ -74,17 +75,17 @@ def save_clip(folder, seed=0, **vision):
     return f"open_clip:{folder}"
 
 
-def save_timm(folder, **arguments):
+def save_timm(folder, architecture="vit_tiny_patch16_224", **arguments):
     folder.mkdir(parents=True)
     preprocessing = {"input_size": [3, 32, 32], "mean": [0.4, 0.5, 0.6], "std": [0.2, 0.3, 0.4]}
     config = {
-        "architecture": "vit_tiny_patch16_224",
+        "architecture": architecture,
         "num_classes": 0,
         "model_args": TIMM_ARGS | arguments,
         "pretrained_cfg": preprocessing,
     }
     (folder / "config.json").write_text(json.dumps(config))
-    save_file(tiny_timm(**arguments).state_dict(), folder / "model.safetensors")
+    save_file(tiny_timm(architecture, **arguments).state_dict(), folder / "model.safetensors")
     return f"timm:{folder}"
 
 

@@ -9,6 +9,7 @@ import transformers
 from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file, save_file
 from support import DINO, clip_config, python, randomise, save_clip, tiny_clip, tiny_timm
+from timm.layers import Attention
 from torch.testing import assert_close
 
 from domainbed_csvpt import add_prompts
@@ -140,7 +141,7 @@ def test_a_damaged_folder_never_gives_random_weights(damage, tmp_path):
         ("open_clip:ViT-B-16-quickgelu", "unknown weights"),
         ("open_clip:ViT-Z/openai", "no such architecture"),
         ("timm:vit_base_patch16_clip_224.openai", "QuickGELU"),
-        ("timm:resnet18.a1_in1k", "resnet18 is no plain ViT"),
+        ("hf:facebook/dinov2-small@", "should follow the @"),
     ],
 )
 def test_a_wrong_name_is_refused_with_its_cause(name, message):
@@ -153,12 +154,20 @@ def test_an_image_size_that_would_cut_off_pixels_is_refused(clip):
         load_backbone(clip, 36)
 
 
+def with_attention(**arguments):
+    model = tiny_timm()
+    model.blocks[1].attn = Attention(32, 2, **arguments)
+    return model
+
+
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: timm.create_model("eva02_tiny_patch14_224"), "eva02_tiny.*rotary"),
-        (lambda: tiny_timm(class_token=False, global_pool="avg"), "no class token"),
-        (lambda: tiny_timm(qk_norm=True), "extra norms"),
+        (lambda: timm.create_model("resnet10t"), "resnet10t is no plain ViT"),
+        (lambda: tiny_timm("eva02_tiny_patch14_224", use_post_norm=True), "eva02_tiny.*PostNorm"),
+        (lambda: with_attention(gated=True), "has a gate"),
+        (lambda: with_attention(attn_head_dim=8), "as wide as"),
+        (lambda: tiny_timm(attn_layer="diff"), "its attention is DiffAttention"),
         (lambda: tiny_clip(qk_norm=True).visual, "CustomResidualAttentionBlock"),
         (tiny_clip, r"pass its \.visual"),
     ],

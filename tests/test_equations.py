@@ -25,13 +25,13 @@ def images(n=3):
     return torch.rand(n, 3, 32, 32, generator=torch.Generator().manual_seed(1))
 
 
-def assert_same_with_gradients(ours, expected, parameters):
-    assert_close(ours, expected, atol=1e-5, rtol=1e-5)
+def assert_same_with_gradients(ours, expected, parameters, tolerance=1e-5):
+    assert_close(ours, expected, atol=tolerance, rtol=1e-5)
     direction = torch.randn(ours.shape, generator=torch.Generator().manual_seed(2))
     gradients = [torch.autograd.grad(out, parameters, direction) for out in (ours, expected)]
     for found, wanted in zip(*gradients, strict=True):
         assert wanted.abs().max() > 1e-3
-        assert (found - wanted).abs().max() <= 1e-5 * max(1, wanted.abs().max())
+        assert (found - wanted).abs().max() <= tolerance * max(1, wanted.abs().max())
 
 
 @pytest.mark.parametrize("library", LIBRARIES)

@@ -13,7 +13,7 @@ from transformers import ViTConfig, ViTModel
 from domainbed_csvpt import fit
 from domainbed_csvpt.backbones import load_backbone
 from domainbed_csvpt.backbones.block import Block, Changes
-from domainbed_csvpt.backbones.vit import block_parts, inspect_vit
+from domainbed_csvpt.backbones.families import inspect_vit
 from domainbed_csvpt.explain.attention import Attention, attention_of
 from domainbed_csvpt.patching import VARIANTS
 
@@ -69,13 +69,13 @@ def test_rollout_and_shares_follow_from_an_independent_models_attention(name, tw
 
 
 def test_equation_11_is_an_identity(twins):
-    block = Block(block_parts(inspect_vit(twins[1].replica()).blocks[0]), torch.float32)
+    vit = inspect_vit(twins[1].replica())
+    block = Block(vit.parts(vit.blocks[0]), torch.float32)
     torch.manual_seed(0)
     x, prompts = torch.randn(1, TOKENS, 32), torch.randn(1, PROMPTS, 32)
-    share = Attention([block.attention(x, prompts, Changes())[0]], TOKENS, 4).context_share()[
-        ..., None
-    ]
-    q, k, v = block._project(x, prompts, Changes(), False)
+    layers = [block.attention(x, prompts, Changes(), None)[0]]
+    share = Attention(layers, TOKENS, 4, None).context_share()[..., None]
+    q, k, v = block._project(x, prompts, Changes(), None, False)
     context, prompt = (
         F.scaled_dot_product_attention(q, k[:, :, part], v[:, :, part])
         for part in (slice(TOKENS), slice(TOKENS, None))

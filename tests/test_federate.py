@@ -17,7 +17,6 @@ from domainbed_csvpt.data.splits import split_domain
 from domainbed_csvpt.explain.distances import between
 from domainbed_csvpt.federated import simulation
 from domainbed_csvpt.federated.jobs import plan_jobs
-from domainbed_csvpt.model import Classifier
 from domainbed_csvpt.sweep.sweep_file import read_sweep_file
 
 FILES = sorted((ROOT / "sweeps").glob("*.toml"))
@@ -91,15 +90,13 @@ def test_after_a_crash_it_ends_as_an_unbroken_run(algorithm, federate, tmp_path,
     assert rounds.count(0) == 5 and untimed(tmp_path / "run") == untimed(tmp_path / "whole")
 
 
-def test_the_image_tower_sees_each_image_once_until_it_changes(federate, own_data, monkeypatch):
-    features, seen = Classifier.features, []
-    monkeypatch.setattr(Classifier, "features", lambda m, x: seen.append(len(x)) or features(m, x))
+def test_the_image_tower_sees_each_image_once_until_it_changes(federate, own_data, encoded):
     federate(data=own_data)
     federate("PromptFL", "other", own_data)
-    assert sum(seen) == 120
-    shutil.copy(own_data / "art/red/0.png", own_data / "art/red/1.png")
+    assert sum(encoded) == 120
+    (own_data / "art/red/1.png").write_bytes((own_data / "art/red/0.png").read_bytes() + b"\0")
     federate("PromptFL", "changed", own_data)
-    assert sum(seen) == 150
+    assert sum(encoded) == 121
 
 
 def test_the_text_tower_runs_as_often_for_a_large_batch_as_for_a_small_one(federate, monkeypatch):

@@ -22,10 +22,8 @@ from torchvision.datasets import ImageFolder
 
 from domainbed_csvpt import fit, load
 from domainbed_csvpt.data.splits import split_domain
-from domainbed_csvpt.encoder import Encoder
 from domainbed_csvpt.errors import InputError, RunError
 from domainbed_csvpt.methods.base import Method
-from domainbed_csvpt.training import features
 from domainbed_csvpt.training.run_folder import RunFolder
 
 
@@ -203,15 +201,14 @@ def test_a_run_that_diverges_stops_with_the_cause_and_is_not_done(data, short, t
     assert not (tmp_path / "done").exists()
 
 
-def test_a_probes_features_are_computed_once_and_change_nothing(data, short, tmp_path, monkeypatch):
+def test_a_probes_features_are_computed_once_and_change_nothing(
+    data, short, encoded, tmp_path, monkeypatch
+):
     short |= {"algorithm": "LinearProbe", "data_augmentation": False}
-    seen, encode = [], Encoder.__call__
-    monkeypatch.setattr(Encoder, "__call__", lambda e, x, t: seen.append(len(x)) or encode(e, x, t))
-    features._kept.clear()
     fit(data, tmp_path / "kept", **short)
     fit(data, tmp_path / "other", **short | {"lr": 0.1, "seed": 3, "test_domain": "art"})
-    assert sum(seen) == 120
-    monkeypatch.setattr("domainbed_csvpt.training.loop.with_kept_features", lambda feed, _: feed)
+    assert sum(encoded) == 120
+    monkeypatch.setattr("domainbed_csvpt.training.loop.FeatureFeed", lambda feed, *_: feed)
     fit(data, tmp_path / "direct", **short)
     for kept, direct in zip(*(outcomes(tmp_path / n) for n in ("kept", "direct")), strict=True):
         assert kept == direct | {"loss": pytest.approx(direct["loss"], abs=1e-5)}

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from itertools import chain
 
 import numpy as np
 import pytest
@@ -18,10 +19,10 @@ from flwr.app import Array, Context, Error, Message, RecordDict
 from flwr.common.serde import message_from_proto, message_to_proto
 from flwr.supercore.task_identity import TaskIdentity
 
+from domainbed_csvpt.encoder import Encoder
 from domainbed_csvpt.errors import InputError, RunError
 from domainbed_csvpt.federated.flower import client, nodes, server
 from domainbed_csvpt.federated.flower.messages import as_tensors
-from domainbed_csvpt.model import Classifier
 
 SITES = ["art", "cartoon", "photo"]
 
@@ -117,19 +118,24 @@ def test_every_method_equals_its_simulation(algorithm, lay_out, wire, tmp_path):
 
 def test_images_features_and_the_query_prompt_are_in_no_message(lay_out, wire, monkeypatch):
     file, grid = lay_out(), wire()
-    monkeypatch.setenv("CSVPT_CACHE", "off")
-    features, seen = Classifier.features, []
-    monkeypatch.setattr(Classifier, "features", lambda m, x: seen.append(x) or features(m, x))
+    monkeypatch.setenv("CSVPT_CACHE", str(file.parent / "cache"))
+    encode, seen = Encoder.__call__, []
+    monkeypatch.setattr(
+        Encoder, "__call__", lambda *a: seen.append((a[1], encode(*a))) or seen[-1][1]
+    )
     server.serve(grid, file)
-    assert sum(map(len, seen)) == 90  # once a client
+    assert sum(len(x) for x, _ in seen) == 90  # once a client
 
     passed = b"".join(proto.SerializeToString() for proto in grid.passed)
     assert (
         load_file(file.parent / "run/model.safetensors")["text.global"].numpy().tobytes() in passed
     )
     kept = [record for c in grid.contexts.values() for record in c.state.array_records.values()]
-    secrets = [*seen, *(tensor for record in kept for tensor in as_tensors(record).values())]
-    assert len(secrets) == 3 * 4  # a client's images, features, Q and its average
+    secrets = [
+        *chain(*seen),
+        *(tensor for record in kept for tensor in as_tensors(record).values()),
+    ]
+    assert len(secrets) == 2 * len(seen) + 3 * 2  # images, features, and each Q and its average
     for secret in secrets:
         assert not any(row.numpy().tobytes()[:32] in passed for row in secret.flatten(1))
     assert b".png" not in passed

@@ -16,11 +16,10 @@ from support import (
     stop_after_two_checkpoints,
 )
 
-from domainbed_csvpt import load
+from domainbed_csvpt import backbones, load
 from domainbed_csvpt.data.feeds import DatasetFeed, ImageFeed
 from domainbed_csvpt.methods.base import Method
 from domainbed_csvpt.sweep.attempt import attempt
-from domainbed_csvpt.training import features
 from domainbed_csvpt.training.run_folder import RunFolder
 
 pytestmark = needs_domainbed
@@ -28,7 +27,6 @@ pytestmark = needs_domainbed
 if HAS_DOMAINBED:
     from domainbed import algorithms, datasets, hparams_registry
 
-    from domainbed_csvpt.bridge import settings
     from domainbed_csvpt.bridge.feeds import feed_for
     from domainbed_csvpt.bridge.job import run_job
 
@@ -79,12 +77,12 @@ def test_the_order_of_jobs_changes_nothing_and_the_backbone_is_read_once(
         ("LinearProbe", {"data_augmentation": False}, {"trial_seed": 1}),
         ("SVPT", {}, {}),
     ]
-    reads, load_backbone = [], settings.load_backbone
-    monkeypatch.setattr(settings, "load_backbone", lambda *a: reads.append(a) or load_backbone(*a))
+    reads, load_backbone = [], backbones.load_backbone
+    monkeypatch.setattr(backbones, "load_backbone", lambda *a: reads.append(a) or load_backbone(*a))
     results = []
     for name, order in (("forth", range(5)), ("back", reversed(range(5)))):
-        settings._last_backbone.clear()
-        features._kept.clear()
+        backbones._latest.clear()
+        monkeypatch.setenv("CSVPT_CACHE", str(tmp_path / f"cache-{name}"))
         for i in order:
             algorithm, hparams, more = kinds[i]
             finish(make_job(tmp_path / name / str(i), data, algorithm, small | hparams, **more)[0])

@@ -7,7 +7,7 @@ PACKAGE = ROOT / "domainbed_csvpt"
 # A part imports only from its own row and the rows above.
 ORDER = [
     {"__init__", "_startup", "errors", "files", "hardware"},
-    {"config", "plots", "text"},
+    {"config", "plots", "display"},
     {"backbones", "toml_files"},
     {"prompts", "attention", "patching", "encoder", "tower", "heads", "model", "words"},
     {"methods", "data"},

@@ -9,10 +9,11 @@ from pathlib import Path
 import open_clip
 import pytest
 import torch
-from huggingface_hub import hf_hub_download
-from safetensors.torch import load_file
+from safetensors.torch import save_file
 from support import (
     CLASSES,
+    clip_config,
+    draw_dataset,
     needs_domainbed,
     read_records,
     save_clip,
@@ -21,6 +22,7 @@ from support import (
 )
 from torch.nn import functional as F
 from torch.testing import assert_close
+from transformers import AutoTokenizer
 
 from domainbed_csvpt import fit, load, words
 from domainbed_csvpt.backbones import load_backbone, load_text_tower
@@ -45,8 +47,21 @@ def bidirectional(tmp_path_factory):
     return save_clip(tmp_path_factory.mktemp("bidirectional"), text=text)
 
 
+@pytest.fixture(scope="module")
+def sentence_encoder(tmp_path_factory):
+    """open_clip's wrapper of a Hugging Face text model."""
+    folder, name = tmp_path_factory.mktemp("minilm"), "sentence-transformers/all-MiniLM-L6-v2"
+    text = {"hf_model_name": name, "hf_tokenizer_name": name, "hf_pooler_type": "mean_pooler"}
+    config = clip_config() | {"text_cfg": text}
+    state = open_clip.CustomTextCLIP(**config).state_dict()
+    save_file(state, folder / "open_clip_model.safetensors")
+    AutoTokenizer.from_pretrained(name).save_pretrained(folder)
+    (folder / "open_clip_config.json").write_text(json.dumps({"model_cfg": config}))
+    return f"open_clip:{folder}"
+
+
 @pytest.mark.parametrize(
-    ("name", "cut"), [("clip", True), ("stand_in", True), ("bidirectional", False)]
+    ("name", "cut"), [("clip", True), ("sentence_encoder", True), ("bidirectional", False)]
 )
 def test_texts_and_prompts_of_real_words_equal_open_clips_own(name, cut, request):
     name = request.getfixturevalue(name)
@@ -170,22 +185,55 @@ def test_zero_shot_refuses_a_dataset_that_does_not_name_its_classes(clip):
     assert len(Unnamed("", [0], hparams | {"class_names": ["cat", "dog"]})) == 3
 
 
-def test_the_stand_in_pairs_words_point_at_the_classifiers_own_rows(stand_in):
-    rows = load_file(hf_hub_download("google/vit-base-patch16-224", "model.safetensors"))
-    rows = F.normalize(rows["classifier.weight"], dim=1)
-    tower = load_text_tower(stand_in)
-    nearest = (tower.encode(["a photo of an elephant", "a photo of a guitar"]) @ rows.T).argmax(1)
-    assert nearest[0] in (101, 385, 386) and nearest[1] in (402, 546)  # ImageNet's numbers
-    with pytest.raises(InputError, match="can't tell"):
-        words.check_distinct(tower, ["\U0001f415", "\U0001f408"])
+@pytest.mark.parametrize(
+    ("classes", "codes"),
+    [
+        (["n01443537", "n02084071"], 2),
+        (["cls_07", "Class 8", "label-a", "0003", "c07", "9f86d081a2", "dog"], 6),
+        (["defect_1", "defect_2", "defect_10"], 3),
+        (["mp3_player", "4x4", "R2D2", "F16", "A320", "001.Black_Tern", "\u732b", "id card"], 0),
+        (["speed limit 30", "speed limit 50"], 0),
+        (["A", "B", "classroom", "deadbeef"], 0),
+    ],
+)
+def test_codes_are_told_from_words(classes, codes):
+    assert words.coded_classes(classes, Settings()) == classes[:codes]
+
+
+def test_codes_refuse_a_text_head_that_was_asked_for_and_else_get_another(csvpt, clip, tmp_path):
+    data = draw_dataset(tmp_path / "data", domains=["a", "b"])
+    for folder in data.glob("*/*"):
+        folder.rename(folder.with_name(f"n0{CLASSES.index(folder.name)}443537"))
+
+    def run(command, algorithm, *given, status=0):
+        length = "--steps" if command == "fit" else "--rounds"
+        given = [word for g in (f"backbone={clip}", *given) for word in ("--set", g)]
+        out = tmp_path / str(len(list(tmp_path.iterdir())))
+        arguments = command, data, "--out", out, "--algorithm", algorithm, length, 1, *given
+        result = csvpt(*arguments, status=status)
+        return result.err if status else load(out).state_dict()
+
+    partly = 'class_words={"n00443537": "blue"}'
+    for asked in (
+        ("fit", "ZeroShot"),
+        ("fit", "CSVPTPlus", "head_start=text"),
+        ("fit", "CSVPTPlus", partly),
+        ("federate", "ZeroShot"),
+        ("federate", "PromptFL"),
+    ):
+        message = run(*asked, status=2)
+        assert "n01443537, n02443537 are codes" in message and "class_words" in message
+    assert run("fit", "CSVPTPlus")["head.scale"] != tiny_clip().logit_scale.exp()
+    assert "head.bias" in run("federate", "CSVPTPlus")
+    run("fit", "ZeroShot", partly[:-1] + ', "n01443537": "green", "n02443537": "red"}')
 
 
 @pytest.mark.skipif("CSVPT_TEST_DATA" not in os.environ, reason="CSVPT_TEST_DATA is not set")
-def test_zero_shot_with_the_stand_in_pair_knows_real_photos(stand_in, tmp_path):
+def test_zero_shot_with_siglip_knows_real_photos(tmp_path):
     for folder in Path(os.environ["CSVPT_TEST_DATA"], "PACS/photo").iterdir():
         (tmp_path / "data/photo" / folder.name).mkdir(parents=True)
         for image in sorted(folder.iterdir())[:3]:
             (tmp_path / "data/photo" / folder.name / image.name).symlink_to(image)
-    settings = {"backbone": stand_in, "image_size": 128, "batch_size": 4}
+    settings = {"backbone": "siglip-b16", "templates": ["a photo of a {}."], "batch_size": 4}
     fit(tmp_path / "data", tmp_path / "run", algorithm="ZeroShot", steps=1, **settings)
-    assert read_records(tmp_path / "run")[0]["env0_in_acc"] > 0.4  # chance is 0.14
+    assert read_records(tmp_path / "run")[0]["env0_in_acc"] > 0.9  # chance is 0.14

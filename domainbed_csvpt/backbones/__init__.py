@@ -1,33 +1,47 @@
-"""A backbone's name -> a frozen ViT."""
+"""A backbone's name -> its frozen towers."""
 
 import copy
 import hashlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 
 import torch
+from huggingface_hub import constants as hub
 from torch import nn
 
-from ..config import BATCH_SIZE, LARGE_BATCH_SIZE, LARGE_WIDTH, AnySettings
+from ..config import (
+    BATCH_SIZE,
+    FINGERPRINT_KEY,
+    LARGE_BATCH_SIZE,
+    LARGE_WIDTH,
+    REVISION_KEY,
+    AnySettings,
+)
 from ..errors import InputError, describe
+from .families import inspect_vit
 from .source import Pretrained
 from .text_tower import TextTower
-from .vit import ViT, inspect_vit
+from .vit import NotPromptable, ViT
 
 _SHORT_FORMS = {
     "clip-b16": "open_clip:ViT-B-16-quickgelu/openai",
     "clip-l14": "open_clip:ViT-L-14-quickgelu/openai",
+    "siglip-b16": "hf:google/siglip-base-patch16-224",
 }
 # Each source's module, and the files that its local folders hold.
 _SOURCES = {
     "open_clip": (".from_open_clip", "open_clip_config.json and open_clip_model.safetensors"),
     "timm": (".from_timm", "config.json and model.safetensors"),
-    "hf": (".from_hf", "config.json, preprocessor_config.json and model.safetensors"),
+    "hf": (".from_hf", "model.safetensors and its .json files"),
 }
+NAME_STARTS = ("clip-", "siglip-", *(f"{source}:" for source in _SOURCES))
+
+_latest: dict[tuple[str, int | None], "Backbone"] = {}
 
 
 @dataclass(frozen=True)
@@ -36,12 +50,49 @@ class Backbone:
 
     name: str
     model: nn.Module
-    vit: ViT
     mean: tuple[float, ...]
     std: tuple[float, ...]
     image_size: int
     n_features: int
     fingerprint: str
+    has_text_tower: bool
+    logit_shift: float
+    revision: str | None
+
+    @cached_property
+    def vit(self) -> ViT:
+        """For prompts, MIRO and attention maps. All else works on any model."""
+        try:
+            return inspect_vit(self.model)
+        except NotPromptable as error:
+            raise NotPromptable(
+                f"backbone {self.name}: {error}. Prompts, MIRO and attention maps need one; "
+                "LogisticProbe, LinearProbe and ZeroShot don't"
+            ) from None
+
+    @cached_property
+    def is_vit(self) -> bool:
+        return _patch_size(self.model) is not None
+
+    @property
+    def pinned_name(self) -> str:
+        return _pinned(self.name, self.revision)
+
+    @property
+    def identity(self) -> dict[str, str]:
+        """What a run records of its weights, beside their name."""
+        revision = {REVISION_KEY: self.revision} if self.revision else {}
+        return {FINGERPRINT_KEY: self.fingerprint, **revision}
+
+    @cached_property
+    def function_digest(self) -> str:
+        """Of all that the features depend on. Equal weights may have another GELU or eps."""
+        layers = [
+            (name, type(layer).__name__, _plain_attributes(layer))
+            for name, layer in self.model.named_modules()
+        ]
+        facts = self.fingerprint, self.image_size, self.mean, self.std, layers
+        return hashlib.sha256(ascii(facts).encode()).hexdigest()
 
     def replica(self) -> nn.Module:
         """A model to hook, move or cast freely. It shares the weights' memory until it is moved."""
@@ -50,7 +101,8 @@ class Backbone:
 
     def resolve(self, settings: AnySettings) -> AnySettings:
         """`settings`, with those filled in that depend on the backbone."""
-        batch_size = LARGE_BATCH_SIZE if self.vit.width >= LARGE_WIDTH else BATCH_SIZE
+        large = self.is_vit and self.vit.width >= LARGE_WIDTH
+        batch_size = LARGE_BATCH_SIZE if large else BATCH_SIZE
         return settings.model_copy(
             update={
                 "backbone": self.name,
@@ -79,49 +131,93 @@ def short_name(name: str) -> str:
     return next((short for short, long in _SHORT_FORMS.items() if long == name), name)
 
 
-def load_backbone(name: str, image_size: int | None = None) -> Backbone:
+def load_backbone(
+    name: str, image_size: int | None = None, revision: str | None = None
+) -> Backbone:
     name = canonical_name(name)
-    with _reading(name) as (reader, place):
+    with _reading(_pinned(name, revision)) as (reader, place):
         pretrained: Pretrained = reader.read(place)
     model = pretrained.model
-    patch_size = inspect_vit(model).patch_size
     fingerprint = _fingerprint(model)
-    size = image_size or pretrained.image_size
-    if size % patch_size:
+    size, patch_size = image_size or pretrained.image_size, _patch_size(model)
+    if patch_size and size % patch_size and size != pretrained.image_size:
         below = max(size // patch_size, 1) * patch_size
         raise InputError(
             f"image_size {size} is no multiple of the {patch_size}-pixel patches of {name}: "
             f"use {below} or {below + patch_size}"
         )
-    pretrained.resize(size)
-    model.requires_grad_(False).eval()
-    features = model(torch.zeros(1, 3, size, size))
-    if features.ndim != 2:
+    try:
+        pretrained.resize(size)
+        features = model.requires_grad_(False).eval()(torch.zeros(1, 3, size, size))
+    except (AssertionError, RuntimeError, ValueError) as error:
+        raise InputError(
+            f"backbone {name} can't take RGB images of {size} pixels ({describe(error)[:200]}): "
+            f"its own image_size is {pretrained.image_size}"
+        ) from error
+    if not isinstance(features, torch.Tensor) or features.ndim != 2:
         raise InputError(f"backbone {name} does not pool its tokens into one image feature")
     return Backbone(
         name=name,
         model=model,
-        vit=inspect_vit(model),
         mean=tuple(pretrained.mean),
         std=tuple(pretrained.std),
         image_size=size,
         n_features=features.shape[1],
         fingerprint=fingerprint,
+        has_text_tower=pretrained.has_text_tower,
+        logit_shift=pretrained.logit_shift,
+        revision=pretrained.revision,
     )
 
 
-def has_text_tower(name: str) -> bool:
-    return _SHORT_FORMS.get(name, name).startswith("open_clip:")
+def shared_backbone(name: str, image_size: int | None) -> Backbone:
+    """Read once for a job's dataset, its algorithm and every later job of this process."""
+    key = canonical_name(name), image_size
+    if key not in _latest:
+        _latest.clear()
+        backbone = load_backbone(*key)
+        _latest[key] = _latest[backbone.name, backbone.image_size] = backbone
+    return _latest[key]
+
+
+def stored_backbone(
+    name: str, image_size: int | None, fingerprint: str, revision: str | None
+) -> Backbone:
+    """The one that a stored model was trained on. The hub is asked only if its cache lacks it."""
+    with suppress(InputError), _hub_offline():
+        if (cached := load_backbone(name, image_size, revision)).fingerprint == fingerprint:
+            return cached
+    backbone = load_backbone(name, image_size, revision)
+    backbone.check_fingerprint(fingerprint)
+    return backbone
 
 
 def load_text_tower(name: str) -> TextTower:
-    if not has_text_tower(name):
-        raise InputError(
-            f"backbone {name} has no text tower to read the class names: "
-            "use clip-b16, clip-l14 or another open_clip: backbone"
-        )
     with _reading(name) as (reader, place):
         return reader.read_text_tower(place)
+
+
+def _pinned(name: str, revision: str | None) -> str:
+    source, _, place = _SHORT_FORMS.get(name, name).partition(":")
+    if revision is None or source != "hf" or Path(place).is_dir() or place.startswith("/"):
+        return name
+    return f"hf:{place.partition('@')[0]}@{revision}"
+
+
+def _patch_size(model: nn.Module) -> int | None:
+    with suppress(NotPromptable):
+        return inspect_vit(model).patch_size
+    return None
+
+
+@contextmanager
+def _hub_offline() -> Iterator[None]:
+    """timm and open_clip pass no `local_files_only` on."""
+    before, hub.HF_HUB_OFFLINE = hub.HF_HUB_OFFLINE, True
+    try:
+        yield
+    finally:
+        hub.HF_HUB_OFFLINE = before
 
 
 @contextmanager
@@ -130,8 +226,8 @@ def _reading(name: str) -> Iterator[tuple[ModuleType, str]]:
     source, _, place = _SHORT_FORMS.get(name, name).partition(":")
     if source not in _SOURCES or not place:
         raise InputError(
-            f"unknown backbone {name!r}: write clip-b16, clip-l14, or open_clip:, timm: or hf: "
-            "followed by a name or a folder"
+            f"unknown backbone {name!r}: write {', '.join(_SHORT_FORMS)}, or open_clip:, timm: or "
+            "hf: followed by a name or a folder"
         )
     if place.startswith(("/", ".", "~")) and not Path(place).is_dir():
         raise InputError(f"backbone {name}: there is no folder {place}")
@@ -153,8 +249,14 @@ def _reading(name: str) -> Iterator[tuple[ModuleType, str]]:
 
 def _fingerprint(model: nn.Module) -> str:
     """A hash of the published values. Names and order, which libraries change, play no part."""
+    stored = model.state_dict()
+    statistics = [buffer for name, buffer in model.named_buffers() if name in stored]
     digests = sorted(
-        hashlib.sha256(parameter.detach().contiguous().numpy().data).digest()
-        for parameter in model.parameters()
+        hashlib.sha256(tensor.detach().contiguous().numpy().data).digest()
+        for tensor in (*model.parameters(), *statistics)
     )
     return "sha256:" + hashlib.sha256(b"".join(digests)).hexdigest()
+
+
+def _plain_attributes(layer: nn.Module) -> list[tuple[str, object]]:
+    return sorted(item for item in vars(layer).items() if type(item[1]) in (bool, int, float, str))

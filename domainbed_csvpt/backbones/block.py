@@ -33,10 +33,10 @@ class Changes(NamedTuple):
     up: Tensor | None = None  # [3 d, r]
     merged: bool = False  # faster, unless the update's gradient is needed
 
-    def added_to(self, qkv: Tensor) -> Tensor:
+    def added_to(self, qkv: Tensor, first_row: int = 0) -> Tensor:
         assert self.up is not None and self.down is not None
         with torch.autocast(qkv.device.type, enabled=False):  # 16 bits would round the update off
-            return torch.addmm(qkv, self.up, self.down)
+            return torch.addmm(qkv, self.up[first_row : first_row + len(qkv)], self.down)
 
 
 class Block(nn.Module):
@@ -49,6 +49,8 @@ class Block(nn.Module):
         self.heads = parts.heads
         self.norm1, self.norm2 = parts.norm1, parts.norm2
         self.scale1, self.scale2 = parts.scale1, parts.scale2
+        self.q_norm, self.k_norm, self.inner_norm = parts.q_norm, parts.k_norm, parts.inner_norm
+        self.rotate = parts.rotate
         weight, bias = parts.qkv_weight, parts.qkv_bias
         split = len(weight) // 3
         self.q = FrozenLinear(weight[:split], None if bias is None else bias[:split], dtype)
@@ -58,33 +60,48 @@ class Block(nn.Module):
         self.mlp = _frozen_mlp(parts.mlp, dtype)
 
     def forward(
-        self, x: Tensor, prompts: Tensor | None, changes: Changes, class_token_only: bool
+        self,
+        x: Tensor,
+        prompts: Tensor | None,
+        changes: Changes,
+        rope: Tensor | None,
+        class_token_only: bool,
     ) -> Tensor:
         """[B, T, d] -> [B, T, d], or [B, 1, d] for the class token alone.
 
         `prompts`, [B, N, d], are attended to, but their own outputs are not computed.
         """
-        q, k, v = self._project(x, prompts, changes, class_token_only)
-        mixed = F.scaled_dot_product_attention(q, k, v)
+        q, k, v = self._project(x, prompts, changes, rope, class_token_only)
+        mixed = self._attend(q, k, v)
         if changes.gate is not None:
-            q, k, v = (part[:, :, : changes.tokens] for part in (q, k, v))
-            mixed = _gated(F.scaled_dot_product_attention(q, k, v), mixed, changes.gate)
+            alone = self._attend(*(part[:, :, : changes.tokens] for part in (q, k, v)))
+            mixed = gated(alone, mixed, changes.gate)
         x = x[:, :1] if class_token_only else x
-        x = x + self.scale1(self.projection(mixed.transpose(1, 2).flatten(2)))
+        x = x + self.scale1(self.projection(mixed))
         return x + self.scale2(self.mlp(self.norm2(x)))
 
-    def attention(self, x: Tensor, prompts: Tensor | None, changes: Changes) -> Tensor:
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return self.inner_norm(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
+
+    def attention(
+        self, x: Tensor, prompts: Tensor | None, changes: Changes, rope: Tensor | None
+    ) -> Tensor:
         """The weights that fused attention never holds whole: [B, heads, T, T + N]."""
-        q, k, _ = self._project(x, prompts, changes, False)
+        q, k, _ = self._project(x, prompts, changes, rope, False)
         scores = q @ k.mT / q.shape[-1] ** 0.5
         if changes.gate is None:
             return scores.softmax(-1)
         alone = scores[:, :, : changes.tokens, : changes.tokens].softmax(-1)
         alone = F.pad(alone, (0, k.shape[2] - changes.tokens))
-        return _gated(alone, scores.softmax(-1), changes.gate)
+        return gated(alone, scores.softmax(-1), changes.gate)
 
     def _project(
-        self, x: Tensor, prompts: Tensor | None, changes: Changes, class_token_only: bool
+        self,
+        x: Tensor,
+        prompts: Tensor | None,
+        changes: Changes,
+        rope: Tensor | None,
+        class_token_only: bool,
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Queries, keys and values, each [B, heads, tokens, d / heads]."""
         normed = self.norm1(x).to(self.q.weight.dtype)
@@ -102,20 +119,21 @@ class Block(nn.Module):
             low = F.linear(attended, changes.down)
             q = self.q(asking) + F.linear(low[:, : asking.shape[1]], changes.up[:width])
             kv = self.kv(attended) + F.linear(low, changes.up[width:])
-        k, v = kv.unflatten(-1, (2, self.heads, -1)).unbind(2)
-        return (
-            q.unflatten(-1, (self.heads, -1)).transpose(1, 2),
-            k.transpose(1, 2),
-            v.transpose(1, 2),
-        )
+        k, v = (part.transpose(1, 2) for part in kv.unflatten(-1, (2, self.heads, -1)).unbind(2))
+        q, k = self.q_norm(q.unflatten(-1, (self.heads, -1)).transpose(1, 2)), self.k_norm(k)
+        if rope is not None:
+            assert self.rotate is not None
+            q, k = self.rotate(q, rope), self.rotate(k, rope)
+        return q.to(v.dtype), k.to(v.dtype), v
 
 
-def _gated(alone: Tensor, prompted: Tensor, gate: Tensor) -> Tensor:
-    """[B, heads, queries, ...] without and with the prompts. Their own queries are not gated."""
-    context = alone.shape[2]
-    if context == prompted.shape[2]:
-        return torch.lerp(alone, prompted, gate.to(alone.dtype))
-    return torch.cat([_gated(alone, prompted[:, :, :context], gate), prompted[:, :, context:]], 2)
+def gated(alone: Tensor, prompted: Tensor, gate: Tensor) -> Tensor:
+    """[..., queries, any] without and with the prompts. Their own queries are not gated."""
+    context = alone.shape[-2]
+    mixed = torch.lerp(alone, prompted[..., :context, :], gate.to(alone.dtype))
+    if context == prompted.shape[-2]:
+        return mixed
+    return torch.cat([mixed, prompted[..., context:, :]], dim=-2)
 
 
 def _frozen_mlp(mlp: Any, dtype: torch.dtype) -> nn.Module:

@@ -1,104 +1,83 @@
-"""`hf:REPOSITORY` and `hf:FOLDER`: ViT and DINOv2 checkpoints, read into timm's ViT."""
+"""`hf:`: the image towers of ViT, DINOv2, CLIP and SigLIP checkpoints, read into timm's ViT."""
 
-import json
-import re
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import hf_hub_download
-from safetensors.torch import load_file
 from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
 
-from ..errors import InputError
+from .hf_files import Checkpoint
+from .hf_layout import TWO_TOWERS, block_arguments, convert, tower_config
+from .hf_text import text_tower_of
 from .source import Pretrained, resize_positions
+from .text_tower import TextTower
 
-_UNUSED = re.compile(r"(classifier|pooler)\.|embeddings\.mask_token")
-_RENAMINGS = (
-    (r"^embeddings\.cls_token", "cls_token"),
-    (r"^embeddings\.position_embeddings", "pos_embed"),
-    (r"^embeddings\.patch_embeddings\.projection", "patch_embed.proj"),
-    (r"^layernorm\.", "norm."),
-    (r"^encoder\.layer\.", "blocks."),
-    (r"layernorm_before", "norm1"),
-    (r"layernorm_after", "norm2"),
-    (r"attention\.output\.dense", "attn.proj"),
-    (r"attention\.attention", "attn"),
-    (r"intermediate\.dense", "mlp.fc1"),
-    (r"output\.dense", "mlp.fc2"),
-    (r"layer_scale(\d)\.lambda1", r"ls\1.gamma"),
-)
+_CLIP_NORMALISATION = {
+    "image_mean": (0.48145466, 0.4578275, 0.40821073),
+    "image_std": (0.26862954, 0.26130258, 0.27577711),
+}
 
 
 def read(name: str) -> Pretrained:
-    config = json.loads(_file(name, "config.json").read_bytes())
+    checkpoint = Checkpoint(name)
+    config, kind = tower_config(checkpoint.config, "vision"), checkpoint.config["model_type"]
+    arguments = block_arguments(config)
+    preprocess = checkpoint.json("preprocessor_config.json")
+    state = convert(checkpoint.tensors("(?!text_|logit_scale)"))
+    shift = float(state.pop("logit_bias", 0))
     with torch.device("meta"):
-        model = _architecture(config)
-    preprocess = json.loads(_file(name, "preprocessor_config.json").read_bytes())
-    model.load_state_dict(convert(load_file(_file(name, "model.safetensors"))), assign=True)
+        model = _architecture(kind, config, arguments, state)
+    model.load_state_dict(state, assign=True)
     size = preprocess["crop_size" if preprocess.get("do_center_crop") else "size"]
     if isinstance(size, dict):
         size = size.get("height") or size["shortest_edge"]
+    if kind == "clip":
+        preprocess = _CLIP_NORMALISATION | preprocess
     normalises = preprocess.get("do_normalize", True)
     return Pretrained(
         model=model,
         mean=preprocess["image_mean"] if normalises else (0.0, 0.0, 0.0),
         std=preprocess["image_std"] if normalises else (1.0, 1.0, 1.0),
         image_size=size,
-        resize=partial(_resize, model),
+        # Unlike timm, transformers antialiases for this type alone.
+        resize=partial(_resize, model, kind == "dinov2_with_registers"),
+        has_text_tower=kind in TWO_TOWERS,
+        logit_shift=shift,
+        revision=checkpoint.revision,
     )
 
 
-def convert(checkpoint: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Hugging Face's tensors under timm's names, in fp32, with q, k and v joined."""
-    state = {}
-    for key, tensor in checkpoint.items():
-        key = re.sub(r"^(vit|dinov2)\.", "", key)
-        if not _UNUSED.match(key):
-            for pattern, replacement in _RENAMINGS:
-                key = re.sub(pattern, replacement, key)
-            state[key] = tensor.to(torch.float32, copy=True)  # not a view of the mapped file
-    for key in [key for key in state if ".query." in key]:
-        parts = [state.pop(key.replace("query", part)) for part in ("query", "key", "value")]
-        state[key.replace("query", "qkv")] = torch.cat(parts)
-    return state
+def read_text_tower(name: str) -> TextTower:
+    return text_tower_of(Checkpoint(name))
 
 
-def _architecture(config: dict[str, Any]) -> VisionTransformer:
-    kind = config.get("model_type")
-    if kind not in ("vit", "dinov2"):
-        raise InputError(
-            f"hf: reads the model types vit and dinov2, and this is {kind!r}: "
-            "use open_clip: for CLIP, or timm: for other ViTs"
-        )
-    if config.get("use_swiglu_ffn") or config["hidden_act"] != "gelu":
-        raise InputError("hf: reads only models with a GELU MLP: use this model's timm: name")
-    width = config["hidden_size"]
-    hidden = config["intermediate_size"] if kind == "vit" else int(config["mlp_ratio"] * width)
-    return VisionTransformer(
+def _architecture(
+    kind: str, config: dict[str, Any], arguments: dict[str, Any], state: dict[str, Tensor]
+) -> VisionTransformer:
+    model = VisionTransformer(
         img_size=config["image_size"],
         patch_size=config["patch_size"],
-        embed_dim=width,
+        embed_dim=config["hidden_size"],
         depth=config["num_hidden_layers"],
-        num_heads=config["num_attention_heads"],
-        mlp_ratio=(hidden + 0.5) / width,  # timm multiplies by the width and rounds down
-        qkv_bias=config.get("qkv_bias", True),
-        init_values=1.0 if kind == "dinov2" else None,
-        norm_layer=partial(nn.LayerNorm, eps=config["layer_norm_eps"]),
+        init_values=1.0 if kind.startswith("dinov2") else None,
+        reg_tokens=config.get("num_register_tokens", 0),
+        no_embed_class="reg_token" in state,
+        pre_norm=kind == "clip",
+        class_token=kind != "siglip",
+        global_pool="map" if kind == "siglip" else "token",
         num_classes=0,
         weight_init="skip",
+        **arguments,
     )
+    if kind == "clip":
+        model.head = nn.Linear(model.embed_dim, len(state["head.weight"]), bias=False)
+    return model
 
 
-def _file(name: str, filename: str) -> Path:
-    return Path(name, filename) if Path(name).is_dir() else Path(hf_hub_download(name, filename))
-
-
-def _resize(model: VisionTransformer, size: int) -> None:
+def _resize(model: VisionTransformer, antialias: bool, size: int) -> None:
     model.patch_embed.set_input_size(img_size=size)
-    # Unlike timm, transformers does not antialias.
     grid = model.patch_embed.grid_size[0]
-    table = resize_positions(model.pos_embed.data[0], grid, antialias=False)
+    kept = 0 if model.no_embed_class else model.num_prefix_tokens
+    table = resize_positions(model.pos_embed.data[0], grid, antialias=antialias, kept=kept)
     model.pos_embed = nn.Parameter(table[None])

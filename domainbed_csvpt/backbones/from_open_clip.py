@@ -5,16 +5,20 @@ from pathlib import Path
 from typing import Any
 
 import open_clip
-from torch import nn
+from torch import Tensor, nn
 
 from ..config import unknown
 from ..errors import InputError
+from .from_timm import resize_timm
 from .source import Pretrained, resize_positions
 from .text_tower import TextTower
 
+_RESNET_STRIDE = 32
+
 
 def read(name: str) -> Pretrained:
-    visual = open_clip.create_model(*_model_and_tag(name), require_pretrained=True).visual
+    model = open_clip.create_model(*_model_and_tag(name), require_pretrained=True)
+    visual, shift = model.visual, getattr(model, "logit_bias", None)
     if hasattr(visual, "output_tokens"):
         visual.output_tokens = False
     preprocess = visual.preprocess_cfg
@@ -25,6 +29,8 @@ def read(name: str) -> Pretrained:
         std=preprocess["std"],
         image_size=size if isinstance(size, int) else size[0],
         resize=partial(_resize, visual),
+        has_text_tower=True,
+        logit_shift=0.0 if shift is None else float(shift.detach()),
     )
 
 
@@ -32,7 +38,29 @@ def read_text_tower(name: str) -> TextTower:
     model_name, tag = _model_and_tag(name)
     # Only as a module of its own does CLIP's text tower take sequences of any length.
     model = open_clip.create_model(model_name, tag, require_pretrained=True, force_custom_text=True)
-    return TextTower(model, open_clip.get_tokenizer(model_name))
+    text, tokenizer = model.text, open_clip.get_tokenizer(model_name)
+    embedding = getattr(text, "token_embedding", None) or text.transformer.get_input_embeddings()
+    scale = float(model.logit_scale.detach().exp())
+    cuts = _ignores_padding(text, int(tokenizer([""])[0, -1]))
+    return TextTower(_TextOnly(model), embedding, tokenizer, scale, ignores_padding=cuts)
+
+
+class _TextOnly(nn.Module):
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        del model.visual
+        self.model = model
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.model.encode_text(tokens)
+
+
+def _ignores_padding(text: Any, padding: int) -> bool:
+    """SigLIP's and CoCa's don't."""
+    if hasattr(text, "config"):
+        return text.config.pad_token_id == padding
+    causal = getattr(text, "attn_mask", None) is not None
+    return causal and text.cls_emb is None and text.pool_type in ("argmax", "eos")
 
 
 def _model_and_tag(name: str) -> tuple[str, str | None]:
@@ -66,7 +94,12 @@ def _check_pair(architecture: str, tag: str) -> None:
 
 def _resize(visual: Any, size: int) -> None:
     if hasattr(visual, "trunk"):
-        visual.set_input_size((size, size))
+        resize_timm(visual.trunk, size)
+        return
+    if hasattr(visual, "attnpool"):  # a ResNet
+        table = visual.attnpool.positional_embedding.data
+        table = resize_positions(table, size // _RESNET_STRIDE, antialias=True)
+        visual.attnpool.positional_embedding = nn.Parameter(table)
         return
     grid = size // visual.patch_size[0]
     table = resize_positions(visual.positional_embedding.data, grid, antialias=True)

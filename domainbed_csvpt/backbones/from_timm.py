@@ -1,6 +1,8 @@
 """`timm:NAME` and `timm:FOLDER`."""
 
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import timm
 from timm.data import resolve_model_data_config
@@ -23,5 +25,11 @@ def read(name: str) -> Pretrained:
         mean=preprocess["mean"],
         std=preprocess["std"],
         image_size=preprocess["input_size"][-1],
-        resize=lambda size: model.set_input_size(img_size=(size, size)),
+        resize=partial(resize_timm, model),
     )
+
+
+def resize_timm(model: Any, size: int) -> None:
+    """Convolutional networks take any size as they are."""
+    if hasattr(model, "set_input_size"):
+        model.set_input_size(img_size=(size, size))

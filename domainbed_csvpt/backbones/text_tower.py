@@ -1,34 +1,37 @@
-"""An open_clip model's text tower: its own, or one of Hugging Face's."""
+"""A text tower, from whichever source: texts, and learned vectors before them -> embeddings."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..errors import InputError
 
-_BATCH_SIZE = 256
+_BATCH_SIZE = 64
 _PLACEHOLDER = "a"  # one token in every vocabulary
 
 
 class TextTower:
     """Frozen. It is no nn.Module, so that it is never part of what is trained or stored."""
 
-    def __init__(self, model: Any, tokenizer: Any) -> None:
-        self.scale = float(model.logit_scale.detach().exp())  # the model's temperature
-        del model.visual
+    def __init__(
+        self,
+        model: nn.Module,
+        embedding: nn.Embedding,
+        tokenizer: Callable[[Sequence[str]], Tensor],
+        scale: float,
+        *,
+        ignores_padding: bool,
+    ) -> None:
+        """Only with `ignores_padding` is it exact to cut a sequence after its end token."""
+        self.scale = scale  # the model's temperature
         self._model, self._tokenizer = model.requires_grad_(False).eval(), tokenizer
-        text = model.text
-        self._embedding: Any = getattr(text, "token_embedding", None)
-        if self._embedding is None:
-            self._embedding = text.transformer.get_input_embeddings()
+        self._embedding, self._cuts = embedding, ignores_padding
         self.width: int = self._embedding.embedding_dim
         empty, one = tokenizer(["", _PLACEHOLDER])
         self._padding = int(empty[-1])
         self._first_word = int((empty != one).nonzero()[0])
-        self._cuts = _ignores_padding(text, self._padding)
 
     def to(self, device: torch.device) -> "TextTower":
         self._model.to(device)
@@ -52,7 +55,7 @@ class TextTower:
     def embed(self, tokens: Tensor, context: Tensor | None = None) -> Tensor:
         """Unit vectors, [texts, F]. `context`, [texts, L, width], fills the room left for it."""
         if context is None:
-            return F.normalize(self._model.encode_text(tokens), dim=-1)
+            return F.normalize(self._model(tokens).float(), dim=-1)
         start, end = self._first_word, self._first_word + context.shape[1]
         with self._embedding.register_forward_hook(
             lambda _, __, words: torch.cat([words[:, :start], context, words[:, end:]], dim=1)
@@ -70,11 +73,3 @@ class TextTower:
     def encode(self, texts: Sequence[str]) -> Tensor:
         starts = range(0, len(texts), _BATCH_SIZE)
         return torch.cat([self.embed(self.tokenize(texts[i : i + _BATCH_SIZE])) for i in starts])
-
-
-def _ignores_padding(text: Any, padding: int) -> bool:
-    """Only then is it exact to cut a sequence after its end token. SigLIP's and CoCa's don't."""
-    if hasattr(text, "config"):
-        return text.config.pad_token_id == padding
-    causal = getattr(text, "attn_mask", None) is not None
-    return causal and text.cls_emb is None and text.pool_type in ("argmax", "eos")

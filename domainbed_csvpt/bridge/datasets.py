@@ -6,14 +6,20 @@ from collections.abc import Sequence
 from functools import wraps
 from typing import Any
 
+import torch
 from domainbed import datasets
+from torch.utils.data import TensorDataset
 from torchvision import transforms
 
+from ..backbones import Backbone
 from ..config import ALGORITHM_KEY, CLASSES_KEY, DOMAINS_KEY, STEPS_BY_DATASET, Settings
 from ..data.splits import check_splits, check_test_domains
 from ..errors import InputError
 from ..hardware import usable_cores
+from ..methods import METHODS, LinearProbe
+from ..training.features import Features
 from ..words import check_words
+from .feeds import domain_of, is_stock_folder
 from .image_folders import wrap_image_folders
 from .named_datasets import register_from_environment
 from .settings import resolve, uses_our_backbone
@@ -35,11 +41,11 @@ def _wrap(dataset_class: Any) -> None:
         if not uses_our_backbone(hparams):
             stock_init(self, *args, **kwargs)
             return
-        _, settings = resolve(hparams)
+        backbone, settings = resolve(hparams)
         stock_init(self, *args, **kwargs)
         _adapt(self, given["test_envs"], hparams)
         if ALGORITHM_KEY in hparams:
-            _check_for_method(self, hparams, settings)
+            _check_for_method(self, hparams, backbone, settings)
 
     dataset_class.__init__ = __init__
 
@@ -61,19 +67,38 @@ def _adapt(dataset: Any, test_envs: Sequence[int], hparams: dict[str, Any]) -> N
         check_splits(sizes, args.holdout_fraction, test_envs, hparams["batch_size"])
 
 
-def _check_for_method(dataset: Any, hparams: dict[str, Any], settings: Settings) -> None:
+def _check_for_method(
+    dataset: Any, hparams: dict[str, Any], backbone: Backbone, settings: Settings
+) -> None:
     if hparams[ALGORITHM_KEY] == "ZeroShot":
         dataset.N_STEPS = 1  # more would change nothing
     if settings.averaging and settings.total_steps and (args := _args_of_stock_train()):
         settings.lasting(args.steps or dataset.N_STEPS)
     name = type(dataset).__name__
     if CLASSES_KEY in hparams:
-        check_words(hparams[CLASSES_KEY], settings)
+        check_words(backbone, hparams[CLASSES_KEY], settings)
     elif settings.head_start == "text" and not (settings.class_words or name.startswith("Debug")):
         raise InputError(
             f"{name} does not name its classes, so the text tower has nothing to read: "
             f"list them in the order of their labels, as {CLASSES_KEY} in --hparams"
         )
+    method = METHODS[hparams[ALGORITHM_KEY]]
+    if isinstance(method, type) and issubclass(method, LinearProbe):
+        if _args_of_stock_train() and isinstance(getattr(dataset, "datasets", None), list):
+            _use_stored_features(dataset, backbone, settings)
+    else:
+        backbone.vit  # noqa: B018
+
+
+def _use_stored_features(dataset: Any, backbone: Backbone, settings: Settings) -> None:
+    """Stock `train` then hands the method features in place of unaugmented images."""
+    envs = list(dataset)
+    plain = [i for i, env in enumerate(envs) if is_stock_folder(env, backbone.image_size, False)]
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")  # as `train` chooses
+    features = Features([domain_of(envs[i]) for i in plain], backbone, settings, device)
+    for number, i in enumerate(plain):
+        labels = torch.tensor([label for _, label in envs[i].samples])
+        dataset.datasets[i] = TensorDataset(torch.tensor(features[number]), labels)
 
 
 def _class_names(domains: list[Any]) -> list[str] | None:

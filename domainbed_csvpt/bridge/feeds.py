@@ -22,20 +22,20 @@ def feed_for(dataset: Any, test_envs: Sequence[int], augments: bool, device: tor
     """The cached feed where it does what the dataset would, and else the dataset's own code."""
     envs, size = list(dataset), dataset.input_shape[-1]
     if not all(
-        _is_stock_folder(env, size, augments and i not in test_envs) for i, env in enumerate(envs)
+        is_stock_folder(env, size, augments and i not in test_envs) for i, env in enumerate(envs)
     ):
         return DatasetFeed(envs, device)
-    return ImageFeed([_domain(env) for env in envs], size, device)
+    return ImageFeed([domain_of(env) for env in envs], size, device)
 
 
 def dataset_digest(dataset: Any) -> str:
     """Tells these data from others, wherever their folder lies."""
     if all(isinstance(env, ImageFolder) for env in dataset):
-        return digest([_domain(env) for env in dataset])
+        return digest([domain_of(env) for env in dataset])
     return "-".join(str(len(env)) for env in dataset)
 
 
-def _domain(env: Any) -> Domain:
+def domain_of(env: Any) -> Domain:
     """From `samples`, which a dataset's own code may have changed."""
     paths, labels = [path for path, _ in env.samples], np.array([y for _, y in env.samples])
     if not isinstance(env, DomainImages):
@@ -45,7 +45,7 @@ def _domain(env: Any) -> Domain:
     return replace(env.domain, paths=paths, labels=labels)
 
 
-def _is_stock_folder(env: Any, size: int, augmented: bool) -> bool:
+def is_stock_folder(env: Any, size: int, augmented: bool) -> bool:
     steps: list[Any] = [transforms.Resize((size, size))]
     if augmented:
         steps = [

@@ -17,8 +17,8 @@ from ..data.domains import Domain
 from ..data.folders import read_domains
 from ..data.reading import readable
 from ..data.splits import check_test_domains
+from ..display import visible
 from ..errors import InputError
-from ..text import visible
 from .settings import uses_our_backbone
 
 _STOCK_FOLDERS = {*BENCHMARKS, "SVIRO"}

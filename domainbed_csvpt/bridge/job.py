@@ -117,7 +117,7 @@ def job_hparams(args: dict[str, Any]) -> dict[str, Any]:
 
 def job_plan(args: dict[str, Any], hparams: dict[str, Any], dataset: Any) -> Plan:
     return Plan(
-        steps=args["steps"] or dataset.N_STEPS,
+        steps=args["steps"] or (1 if args["algorithm"] == "LogisticProbe" else dataset.N_STEPS),
         checkpoint_freq=args["checkpoint_freq"] or dataset.CHECKPOINT_FREQ,
         seed=args["seed"],
         trial_seed=args["trial_seed"],

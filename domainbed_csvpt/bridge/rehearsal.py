@@ -68,7 +68,7 @@ class Rehearsal:
 
     def _try(self, job: Job) -> Trial:
         name, hparams = job.args["dataset"], job_hparams(job.args)
-        settings = resolve(hparams)[1] if uses_our_backbone(hparams) else None
+        backbone, settings = resolve(hparams) if uses_our_backbone(hparams) else (None, None)
         # Listing a dataset takes long, and depends on no more than this.
         kind = settings is None, job.args["algorithm"] == "ZeroShot"  # which has steps of its own
         key = name, *kind, hparams.get("image_size"), hparams.get("skip_unreadable")
@@ -80,9 +80,9 @@ class Rehearsal:
             except (OSError, RuntimeError) as error:
                 raise InputError(f"can't read the dataset {name}: {describe(error)}") from error
         dataset, classes = self._opened[key]
-        if settings and classes and ALGORITHM_KEY in hparams:
+        if backbone and settings and classes and ALGORITHM_KEY in hparams:
             hparams[CLASSES_KEY] = classes
-            check_words(classes, settings)
+            check_words(backbone, classes, settings)
         if len(dataset) != len(dataset.ENVIRONMENTS):
             raise InputError(
                 f"{name} has {len(dataset.ENVIRONMENTS)} domains, and its folder "

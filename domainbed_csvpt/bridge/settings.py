@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from ..backbones import Backbone, canonical_name, load_backbone
+from ..backbones import NAME_STARTS, Backbone, shared_backbone
 from ..config import (
     ALGORITHM_KEY,
     CLASSES_KEY,
     DOMAINS_KEY,
     FINGERPRINT_KEY,
+    REVISION_KEY,
     Settings,
     parse_settings,
     unknown,
@@ -21,8 +22,6 @@ from ..errors import InputError
 
 # Those of our settings that a stock algorithm's run heeds and DomainBed's registry does not give.
 FINE_TUNING_KEYS = {"backbone", "image_size", "precision", "skip_unreadable"}
-
-_last_backbone: dict[tuple[str, int | None], Backbone] = {}
 
 
 class Unset(int):
@@ -36,7 +35,7 @@ def uses_our_backbone(hparams: Mapping[str, Any]) -> bool:
     if "backbone" not in hparams:
         return False
     # A fork may have a `backbone` setting of its own, for its own networks.
-    ours = str(hparams["backbone"]).startswith(("clip-", "open_clip:", "timm:", "hf:"))
+    ours = str(hparams["backbone"]).startswith(NAME_STARTS)
     return ours or "backbone" not in registry_defaults("ERM")
 
 
@@ -48,15 +47,15 @@ def resolve(hparams: dict[str, Any]) -> tuple[Backbone, Settings]:
     for key, value in plain.items():
         if key in Settings.model_fields:
             own[key] = value
-        elif key not in (ALGORITHM_KEY, CLASSES_KEY, DOMAINS_KEY, FINGERPRINT_KEY):
+        elif key not in (ALGORITHM_KEY, CLASSES_KEY, DOMAINS_KEY, FINGERPRINT_KEY, REVISION_KEY):
             _check_inherited(key, value, inherited)
     settings = parse_settings({k: v for k, v in own.items() if not isinstance(v, Unset)})
     _refuse_conflicts(plain, settings, algorithm)
-    backbone = _shared_backbone(settings.backbone, settings.image_size)
+    backbone = shared_backbone(settings.backbone, settings.image_size)
     backbone.check_fingerprint(plain.get(FINGERPRINT_KEY, backbone.fingerprint))
     settings = backbone.resolve(settings.for_algorithm(algorithm) if algorithm else settings)
     used = settings.model_dump(include=None if algorithm else FINE_TUNING_KEYS)
-    hparams.update(plain | used | {FINGERPRINT_KEY: backbone.fingerprint})
+    hparams.update(plain | used | backbone.identity)
     return backbone, settings
 
 
@@ -100,13 +99,3 @@ def _refuse_conflicts(given: Mapping[str, Any], settings: Settings, algorithm: s
         raise InputError(
             "precision fp16 needs loss scaling, which stock algorithms lack: use bf16 or fp32"
         )
-
-
-def _shared_backbone(name: str, image_size: int | None) -> Backbone:
-    """Read once for the dataset, the algorithm and every later job of this process."""
-    key = canonical_name(name), image_size
-    if key not in _last_backbone:
-        _last_backbone.clear()
-        backbone = load_backbone(*key)
-        _last_backbone[key] = _last_backbone[backbone.name, backbone.image_size] = backbone
-    return _last_backbone[key]

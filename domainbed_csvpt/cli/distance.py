@@ -4,10 +4,10 @@ import sys
 from pathlib import Path
 
 from ..config import Settings
+from ..display import text_table, visible
 from ..explain.distances import MEASURES, Distances, heat_map, measure
 from ..files import write_whole
 from ..plots import figure_suffix
-from ..text import text_table, visible
 
 
 def print_distances(data: Path, settings: Settings, out: Path | None, *, as_json: bool) -> None:

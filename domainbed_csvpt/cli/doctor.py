@@ -75,10 +75,10 @@ def _domainbed() -> str:
 
 def _weights(settings: Settings) -> str:
     backbone = load_backbone(settings.backbone, settings.image_size)
-    return (
-        f"{backbone.name} loads: {len(backbone.vit.blocks)} layers of width {backbone.vit.width}, "
-        f"at {backbone.image_size} px"
-    )
+    shape = "no plain ViT, so for the probes and ZeroShot only"
+    if backbone.is_vit:
+        shape = f"{len(backbone.vit.blocks)} layers of width {backbone.vit.width}"
+    return f"{backbone.name} loads: {shape}, at {backbone.image_size} px"
 
 
 def _device() -> str:

@@ -12,8 +12,8 @@ from ..data.faults import files_in_two_domains, lacking_classes, unreadable_imag
 from ..data.folders import read_domains
 from ..data.listing import EXTENSIONS, files_in, folders_under, subfolders
 from ..data.reading import list_data
+from ..display import text_table, visible
 from ..errors import InputError, describe
-from ..text import text_table, visible
 
 
 def examine_data(data: Path, skip_unreadable: bool) -> None:

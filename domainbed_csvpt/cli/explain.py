@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..data.decoding import open_image, refusing_truncated_files
+from ..display import text_table
 from ..errors import InputError
 from ..explain.figure import columns_for, draw
 from ..files import write_whole
 from ..plots import figure_suffix
-from ..text import text_table
 from ..training.loading import load_named
 
 
@@ -26,12 +26,12 @@ def explain_runs(runs: Sequence[Path], paths: Sequence[Path], out: Path) -> None
     ]
     columns = columns_for(titled, images)
     write_whole(out, draw(images, columns, suffix))
-    if shares := {c.title: c.prompt_share()[:, 0].tolist() for c in columns if c.has_prompts}:
+    if shares := {c.title: c.prompt_share()[0].tolist() for c in columns if c.has_prompts}:
         depth = max(map(len, shares.values()))
         rows = [
             [" ".join(n.split()), *(f"{100 * s:z.1f}" for s in row)] for n, row in shares.items()
         ]
         rows = [row + [""] * (1 + depth - len(row)) for row in rows]
-        print("The prompts' share of the class token's attention, in per cent, by layer:")
+        print("The prompts' share of the pooled tokens' attention, in per cent, by layer:")
         print(text_table(["", *map(str, range(1, depth + 1))], rows))
     print(f"The figure is {out}")

@@ -5,13 +5,13 @@ from pathlib import Path
 from urllib.parse import quote
 
 from ..config import parse_settings
+from ..display import text_table, visible
 from ..explain.distances import FILE_ENDING, heat_map, measure
 from ..federated.jobs import JOB_FUNCTION, plan_jobs
 from ..files import write_whole
 from ..plots import require_matplotlib
 from ..sweep.runner import find_launcher, run_jobs
 from ..sweep.sweep_file import SweepFile
-from ..text import text_table, visible
 from ..training.run_folder import RunFolder
 from .distance import show
 

@@ -16,10 +16,10 @@ from ..config import EVAL_BATCH_SIZE
 from ..data.decoding import open_image, refusing_truncated_files
 from ..data.images import normalise, plain_pixels, to_floats
 from ..data.listing import EXTENSIONS, find_images
+from ..display import for_spreadsheet, visible
 from ..errors import InputError
 from ..hardware import default_device, usable_cores
 from ..model import Classifier
-from ..text import for_spreadsheet, visible
 from ..training.guards import check_finite
 from ..training.loading import load
 

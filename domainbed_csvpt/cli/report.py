@@ -10,6 +10,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from ..bridge.checkout import find_checkout, make_importable
 from ..config import unknown
+from ..display import visible
 from ..errors import InputError
 from ..explain.distances import FILE_ENDING, Distances
 from ..files import write_whole
@@ -18,7 +19,6 @@ from ..report.documents import as_latex, as_markdown, as_text
 from ..report.figures import draw_figures
 from ..report.lines import as_csv, as_json
 from ..report.page import as_html
-from ..text import visible
 from .distance import show
 
 _FILES = {"markdown": "md", "latex": "tex", "csv": "csv", "json": "jsonl", "html": "html"}

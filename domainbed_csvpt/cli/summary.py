@@ -2,7 +2,7 @@
 
 import json
 
-from ..text import text_table, visible
+from ..display import text_table, visible
 from ..training.confusion import PICTURE, read_confusion
 from ..training.loop import select, validation_accuracy
 from ..training.run_folder import DESCRIPTION, RunFolder

@@ -9,12 +9,12 @@ from ..bridge import JOB_FUNCTION
 from ..bridge.planning import domain_names, plan_jobs
 from ..bridge.rehearsal import Rehearsal
 from ..data.benchmarks import BENCHMARKS
+from ..display import text_table
 from ..hardware import describe_device
 from ..sweep import placing
 from ..sweep.jobs import Job
 from ..sweep.runner import find_launcher, run_jobs
 from ..sweep.sweep_file import SweepFile
-from ..text import text_table
 from ..training.run_folder import RunFolder
 
 

@@ -1,15 +1,15 @@
-"""Decoded images in memory-mapped files, one for each domain and image size, that jobs share."""
+"""The cache's folder and its limit, and in it the decoded images of each domain and size."""
 
 import hashlib
 import math
 import os
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from filelock import FileLock
@@ -17,13 +17,14 @@ from numpy.typing import NDArray
 from platformdirs import user_cache_path
 
 from ..errors import InputError
-from ..files import replacing
+from ..files import file_digest, replacing
 from ..hardware import usable_cores
 from .domains import Domain
 from .images import decode, row_type
 
 DEFAULT_GB = 50
 _PREFIX = "csvpt-images-"
+ROWS_PREFIX = "csvpt-rows-"
 _LOCK = ".csvpt-images.lock"
 _VERSION = 2  # changes with what `decode` gives
 _CHUNK = 256  # images in memory at a time
@@ -60,44 +61,69 @@ class ImageCache:
             self.folder.mkdir(parents=True, exist_ok=True)
             with FileLock(self.folder / _LOCK):
                 needed = len(domain.paths) * row_type(size).itemsize
-                if _map(path, domain, size) is None and self._make_room(path, needed, paths):
+                if _map(path, domain, size) is None and self._has_room_for(
+                    path, needed, domains, paths
+                ):
                     _fill(path, domain, size)
                 found[i] = _map(path, domain, size)
         return found
 
-    def derived(
-        self, domain: Domain, size: int, maker: str, make: Callable[[], NDArray[Any]]
-    ) -> NDArray[Any]:
-        """What `make` computes from the domain's images. `maker` holds all else it depends on."""
-        if not self.limit:
-            return make()
-        path = self._path(domain, f"{size}.{hashlib.sha256(maker.encode()).hexdigest()[:32]}")
-        with suppress(OSError, ValueError, EOFError):  # not made yet, or cut short
-            return np.load(path)
-        rows = make()
-        self.folder.mkdir(parents=True, exist_ok=True)
+    def reserve(self, path: Path, size: int, kept: Sequence[Path]) -> BinaryIO | None:
+        """The file `path`, open and `size` bytes long, if there is room without losing `kept`."""
         with FileLock(self.folder / _LOCK):
-            if self._make_room(path, rows.nbytes, [self._path(domain, size)]):
-                with replacing(path) as file:
-                    np.save(file, rows)
-        return rows
+            held = path.stat().st_size if path.exists() else 0
+            if not self._make_room(size - held, kept):
+                return None
+            path.touch()
+            file = path.open("r+b")
+            file.truncate(size)
+            return file
 
-    def _path(self, domain: Domain, size: int | str) -> Path:
+    def digests(self, domain: Domain) -> NDArray[np.void]:
+        """The SHA-256 of each file. They are not read again until one of them changes."""
+        memo = self.folder / f"csvpt-digests-1-{domain.place}"
+        state = bytes.fromhex(domain.signature.state)
+        with suppress(OSError):
+            body, seal = (content := memo.read_bytes())[:-32], content[-32:]
+            if seal == hashlib.sha256(state + body).digest():
+                return np.frombuffer(body, "V32")
+        with ThreadPoolExecutor(usable_cores()) as pool:
+            body = b"".join(pool.map(file_digest, domain.paths))
+        with suppress(OSError):  # it only saves time
+            self.folder.mkdir(parents=True, exist_ok=True)
+            memo.write_bytes(body + hashlib.sha256(state + body).digest())
+        return np.frombuffer(body, "V32")
+
+    def content_name(self, domain: Domain) -> str:
+        return hashlib.sha256(self.digests(domain).tobytes()).hexdigest()[:32]
+
+    def _path(self, domain: Domain, size: int) -> Path:
         name = f"{_PREFIX}{_VERSION}-{domain.place}-{size}-{domain.signature.state[:32]}"
         return self.folder / name
 
-    def _make_room(self, path: Path, needed: int, in_use: Sequence[Path]) -> bool:
+    def _has_room_for(
+        self, path: Path, needed: int, dataset: Sequence[Domain], kept: Sequence[Path]
+    ) -> bool:
         outdated = self.folder.glob(path.name.rpartition("-")[0] + "-*")
         for leftover in [*outdated, *self.folder.glob(f".{_PREFIX}*.partial")]:
             leftover.unlink()
-        stats = {file: file.stat() for file in self.folder.glob(f"{_PREFIX}*")}
+        # Features cost far more to make again than pixels.
+        if rows := list(self.folder.glob(f"{ROWS_PREFIX}*")):
+            contents = tuple(map(self.content_name, dataset))
+            kept = [*kept, *(file for file in rows if file.name.endswith(contents))]
+        return self._make_room(needed, kept)
+
+    def _make_room(self, needed: int, in_use: Sequence[Path]) -> bool:
+        files = [*self.folder.glob(f"{_PREFIX}*"), *self.folder.glob(f"{ROWS_PREFIX}*")]
+        stats = {file: file.stat() for file in files}
         used = sum(stat.st_size for stat in stats.values())
         # Half of the disk's room is left to the runs' own files.
         limit = min(self.limit, (shutil.disk_usage(self.folder).free + used) // 2)
         # A dataset never evicts its own domains, or each job would decode them all again.
         if needed + sum(stats[file].st_size for file in in_use if file in stats) > limit:
             return False
-        for file in sorted(stats.keys() - set(in_use), key=lambda file: stats[file].st_mtime_ns):
+        ages = {f: (f.name.startswith(ROWS_PREFIX), stat.st_mtime_ns) for f, stat in stats.items()}
+        for file in sorted(stats.keys() - set(in_use), key=ages.__getitem__):
             if used + needed > limit:
                 file.unlink()
                 used -= stats[file].st_size

@@ -1,6 +1,5 @@
 """What can be wrong with a well laid out dataset: bad files, lacking classes and leaks."""
 
-import hashlib
 import json
 import os
 from collections import defaultdict
@@ -12,6 +11,7 @@ from functools import partial
 from tqdm import tqdm
 
 from ..errors import InputError
+from ..files import file_digest
 from ..hardware import usable_cores
 from .cache import ImageCache
 from .decoding import open_image, refusing_truncated_files
@@ -54,8 +54,7 @@ def files_in_two_domains(domains: Sequence[Domain]) -> list[list[str]]:
     by_content = defaultdict(list)
     for files in filter(_spans_domains, by_size.values()):
         for name, path in files:
-            with open(path, "rb") as file:
-                by_content[hashlib.file_digest(file, "sha256").digest()].append((name, path))
+            by_content[file_digest(path)].append((name, path))
     return [[path for _, path in files] for files in by_content.values() if _spans_domains(files)]
 
 

@@ -32,8 +32,8 @@ class Request:
     seed: tuple[int, ...]
 
 
-def in_batches(indices: Indices) -> list[Indices]:
-    return np.split(indices, range(EVAL_BATCH_SIZE, len(indices), EVAL_BATCH_SIZE))
+def in_batches(indices: Indices, size: int = EVAL_BATCH_SIZE) -> list[Indices]:
+    return np.split(indices, range(size, len(indices), size))
 
 
 class Feed(Protocol):
@@ -49,16 +49,21 @@ class Feed(Protocol):
 class ImageFeed:
     """Image files, through the cache. Threads gather the bytes ahead, and the device augments."""
 
-    def __init__(self, domains: Sequence[Domain], size: int, device: torch.device) -> None:
+    def __init__(
+        self, domains: Sequence[Domain], size: int, device: torch.device, *, cached: bool = True
+    ) -> None:
         self.domains, self.size, self.device = domains, size, device
         self.sizes = sizes_of(domains)
         self.digest = digest(domains)
-        self._cached = ImageCache.from_environment().open(domains, size)
+        self._cache = ImageCache.from_environment()
+        self._cached: Sequence[Any] = () if cached else [None] * len(domains)
 
     def labels(self, domain: int) -> Indices:
         return self.domains[domain].labels
 
     def batches(self, requests: Iterable[Request]) -> Iterator[Batch]:
+        # Only now, since a job on stored features needs no pixels.
+        self._cached = self._cached or self._cache.open(self.domains, self.size)
         threads = min(usable_cores(), 16)
         with ThreadPoolExecutor(threads) as pool:
             ahead: deque[Future[list[Tensor]]] = deque()

@@ -8,8 +8,7 @@ from torch import Tensor
 
 from ..attention import AttentionChanges
 from ..backbones import Backbone
-from ..backbones.vit import inspect_vit
-from ..encoder import FastBlocks, InputAdapter
+from ..encoder import InputAdapter, use_fast_layers
 from ..prompts import Prompts
 
 
@@ -23,20 +22,22 @@ class Attention:
     layers: Sequence[Tensor]
     tokens: int  # the context tokens: the class token, any registers, and the patches
     grid: int  # patches along a side
+    pooling: Tensor  # how much the image feature reads of each context token
 
     def context_share(self) -> Tensor:
         """λ of equation 12, as [layers, heads, context tokens]. The prompts take 1 - λ."""
         return torch.stack([a[:, : self.tokens, : self.tokens].sum(-1) for a in self.layers])
 
     def rollout(self) -> Tensor:
-        """How much of the last class token comes from each patch, as [grid, grid]."""
+        """How much of the image feature comes from each patch, as [grid, grid]."""
         size = self.layers[0].shape[1]
         identity = flow = torch.eye(size)
         for layer in self.layers:
             # Prompts that live for one layer have no row to follow back, so their columns go.
             mixing = layer.mean(0)[:, :size] + identity
             flow = mixing / mixing.sum(-1, keepdim=True) @ flow
-        return flow[0, self.tokens - self.grid**2 : self.tokens].reshape(self.grid, self.grid)
+        patches = flow[: self.tokens, self.tokens - self.grid**2 : self.tokens]
+        return (self.pooling @ patches).reshape(self.grid, self.grid)
 
 
 @torch.no_grad()
@@ -47,12 +48,12 @@ def attention_of(
     changes: AttentionChanges | None = None,
 ) -> Attention:
     """`image` is ImageNet-normalised, [3, H, W]."""
-    model = backbone.replica()
-    vit = inspect_vit(model)
-    stack = FastBlocks(vit, prompts, changes, torch.float32)
-    model.set_submodule(vit.stack, stack)
-    layers = []
-    for block in stack.blocks:
-        block.register_forward_pre_hook(lambda b, args: layers.append(b.attention(*args[:3])[0]))
+    vit, model = backbone.vit, backbone.replica()
+    stack = use_fast_layers(model, prompts, changes, torch.float32)
+    layers, outputs = [], []
+    for block in (layer.block for layer in stack):
+        block.register_forward_pre_hook(lambda b, args: layers.append(b.attention(*args[:4])[0]))
+    stack[-1].register_forward_hook(lambda _, __, tokens: outputs.append(tokens[0]))
     model(InputAdapter(backbone)(image[None]))
-    return Attention(layers, vit.tokens, backbone.image_size // vit.patch_size)
+    grid = backbone.image_size // vit.patch_size
+    return Attention(layers, vit.tokens, grid, vit.pooling(outputs[0]))

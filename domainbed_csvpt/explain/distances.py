@@ -13,14 +13,14 @@ from torch.nn import functional as F
 
 from ..backbones import load_backbone
 from ..config import Settings
-from ..data.feeds import ImageFeed
+from ..data.domains import sizes_of
 from ..data.reading import list_data, readable
 from ..data.splits import Indices
+from ..display import visible
 from ..errors import InputError
 from ..hardware import default_device
 from ..plots import new_figure, render
-from ..text import visible
-from ..training.features import cached_features
+from ..training.features import Features
 
 Matrix = list[list[float | None]]  # None where two domains share no class
 
@@ -51,11 +51,11 @@ def measure(data: Path, settings: Settings, dataset: str | None = None) -> Dista
         raise InputError(f"{data} has only the domain {domains[0].name}, and a distance takes two")
     backbone = load_backbone(settings.backbone, settings.image_size)
     domains, notes = readable(domains, classes, settings.skip_unreadable)
-    feed = ImageFeed(domains, backbone.image_size, default_device())
-    features = [cached_features(feed, i, backbone, settings) for i in range(len(domains))]
+    stored = Features(domains, backbone, settings, default_device())
+    features = [torch.tensor(stored[i]) for i in range(len(domains))]
     matrices = between(features, [domain.labels for domain in domains])
     about = dataset or data.resolve().name, settings.backbone, backbone.image_size
-    return Distances(*about, list(feed.sizes), *matrices, notes)
+    return Distances(*about, list(sizes_of(domains)), *matrices, notes)
 
 
 def between(features: Sequence[Tensor], labels: Sequence[Indices]) -> tuple[Matrix, Matrix]:

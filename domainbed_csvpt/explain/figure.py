@@ -12,9 +12,9 @@ from torch import Tensor
 
 from ..backbones import Backbone
 from ..data.images import normalise, plain_pixels, to_floats
+from ..display import visible
 from ..model import Classifier
 from ..plots import new_figure, render
-from ..text import visible
 from .attention import Attention, attention_of
 
 _SHOWN_SIZE = 224
@@ -28,8 +28,12 @@ class Column:
     has_prompts: bool = False
 
     def prompt_share(self) -> Tensor:
-        """1 - λ as [layers, context tokens], averaged over the images and the heads."""
-        return 1 - torch.stack([a.context_share() for a in self.attention]).mean((0, 2))
+        """1 - λ by layer, averaged over the images and the heads.
+
+        [2, layers]: for the tokens that the image feature reads, and for all context tokens.
+        """
+        shares = [(1 - a.context_share().mean(1), a.pooling) for a in self.attention]
+        return torch.stack([torch.stack([s @ read, s.mean(1)]) for s, read in shares]).mean(0)
 
 
 @torch.no_grad()
@@ -91,10 +95,10 @@ def _draw_shares(figure: Any, columns: Sequence[Column]) -> None:
     left, right = figure.subplots(1, 2, sharey=True)
     for column in columns:
         share = 100 * column.prompt_share()
-        layers = range(1, len(share) + 1)
-        left.plot(layers, share[:, 0].numpy(), marker="o", markersize=3)
-        right.plot(layers, share.mean(1).numpy(), marker="o", markersize=3)
-    for axes, title in ((left, "from the class token"), (right, "from all context tokens")):
+        layers = range(1, share.shape[1] + 1)
+        left.plot(layers, share[0].numpy(), marker="o", markersize=3)
+        right.plot(layers, share[1].numpy(), marker="o", markersize=3)
+    for axes, title in ((left, "from the pooled tokens"), (right, "from all context tokens")):
         axes.set(title=title, xlabel="layer", ylim=(0, None))
         axes.locator_params(axis="x", integer=True)
         axes.grid(alpha=0.3)

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ..config import CLASSES_KEY, DOMAINS_KEY, FINGERPRINT_KEY, HOLDOUT_FRACTION, FederatedSettings
+from ..config import CLASSES_KEY, DOMAINS_KEY, HOLDOUT_FRACTION, FederatedSettings
 from ..errors import InputError
 from ..training.run_folder import Record
-from ..words import as_words
+from ..words import as_words, check_words, starts_from_text
 from .methods import find_steps
 from .server import first_state
 from .task import Task
@@ -23,6 +23,7 @@ def make_task(
 ) -> Task:
     """`sources` are the names of the domains that the clients hold, where those are known."""
     steps = find_steps(algorithm)
+    chooses_head = settings.head_start == "auto" and "head" not in settings.model_fields_set
     settings = settings.for_algorithm(algorithm)
     if "clients_per_round" in settings.model_fields_set and (
         settings.clients_per_round > settings.n_clients
@@ -38,6 +39,10 @@ def make_task(
     }
     task = Task(algorithm, classes, settings.model_copy(update=resolved), rounds, seed)
     task.settings = task.backbone.resolve(task.settings)
+    if chooses_head and not starts_from_text(task.backbone, classes, task.settings):
+        # Class means, which `fit` would take, would send the clients' features.
+        task.settings = task.settings.model_copy(update={"head": "linear"})
+    check_words(task.backbone, classes, task.settings)
     first_state(task)
     return task
 
@@ -59,7 +64,7 @@ def header_of(
         "domain_words": asked.domain_words,
         CLASSES_KEY: list(task.classes),
         DOMAINS_KEY: list(domains),
-        FINGERPRINT_KEY: task.backbone.fingerprint,
+        **task.backbone.identity,
     }
     return {"args": args, "hparams": hparams}
 

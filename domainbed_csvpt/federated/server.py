@@ -2,18 +2,16 @@
 
 import json
 import math
-import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 import torch
-from tqdm import tqdm
 
-from ..config import CLASSES_KEY, DOMAINS_KEY, FINGERPRINT_KEY
+from ..config import CLASSES_KEY, DOMAINS_KEY
+from ..display import notify
 from ..errors import RunError
-from ..text import visible
 from ..training.loop import check_same_run, select
 from ..training.run_folder import Record, RunFolder
 from .methods import find_steps
@@ -78,7 +76,7 @@ class Server:
             classes=hparams[CLASSES_KEY],
             domains=hparams[DOMAINS_KEY],
             settings=self.task.settings,
-            fingerprint=hparams[FINGERPRINT_KEY],
+            identity=self.task.backbone.identity,
         )
 
     def _take_round(self) -> None:
@@ -94,7 +92,7 @@ class Server:
             cause = reply if isinstance(reply, str) else fault_in(reply, shared)
             if cause:
                 left_out.append({"round": self.round, "client": names[number], "cause": cause})
-                tell(f"round {self.round}: client {names[number]} is left out: {cause}")
+                notify(f"round {self.round}: client {names[number]} is left out: {cause}")
             elif isinstance(reply, Update):
                 updates.append(reply)
         measures: dict[str, Any] = {
@@ -154,10 +152,6 @@ def fault_in(update: Update, shared: Tensors) -> str | None:
     if type(update.size) is not int or update.size < 1:
         return f"it claims {update.size!r} images"
     return None if math.isfinite(update.loss) else "its loss is not finite"
-
-
-def tell(note: str) -> None:
-    tqdm.write(visible(f"csvpt: {note}"), file=sys.stderr)
 
 
 def _bytes(tensors: Tensors) -> int:

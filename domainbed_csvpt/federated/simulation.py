@@ -13,7 +13,8 @@ from ..data.feeds import Feed, ImageFeed
 from ..data.names import find_name
 from ..data.reading import check_outside, list_data, readable
 from ..data.splits import check_splits, check_test_domains, split_domain
-from ..training.features import FeatureFeed, cached_features
+from ..display import notify
+from ..training.features import FeatureFeed
 from ..training.fitting import check_counts, leaks
 from ..training.loop import check_same_run
 from ..training.run_folder import Record, RunFolder
@@ -22,7 +23,7 @@ from .client import Turn, scorer, take_turn
 from .methods import find_steps
 from .partition import check_clients, partition
 from .preparing import header_of, make_task
-from .server import Server, tell
+from .server import Server
 from .task import Task, Tensors, Update
 
 
@@ -39,7 +40,7 @@ class Simulation:
         """The caller must have claimed `run`, and marks it done."""
         run.refuse_foreign()
         for note in self.notes:
-            tell(note)
+            notify(note)
         clients = SimulatedClients(self.task, self.domains, self.header["args"]["test_envs"])
         Server(self.task, clients, run, self.header).train(on_round)
 
@@ -96,11 +97,7 @@ class SimulatedClients:
         images = ImageFeed(domains, task.backbone.image_size, task.device)
         self._feed: Feed = images
         if not find_steps(task.algorithm).reads_images:
-            features = [
-                cached_features(images, i, task.backbone, task.settings)
-                for i in range(len(domains))
-            ]
-            self._feed = FeatureFeed(images, features.__getitem__)
+            self._feed = FeatureFeed(images, task.backbone, task.settings)
         self._splits = [
             split_domain(len(domain.paths), i, task.seed, HOLDOUT_FRACTION, i in tests)
             for i, domain in enumerate(domains)

@@ -8,18 +8,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..backbones import Backbone, canonical_name, load_backbone, load_text_tower
+from ..backbones import Backbone, load_text_tower, shared_backbone
 from ..backbones.text_tower import TextTower
 from ..config import FederatedSettings
 from ..data.feeds import Batch
 from ..hardware import default_device
 from ..methods.base import Method
-from ..words import check_distinct, class_words
+from ..words import check_distinct, check_readable, class_words
 
 Tensors = dict[str, Tensor]  # in fp32, on the CPU
 
-# Read once for all the jobs of a process.
-_backbone, _tower = lru_cache(1)(load_backbone), lru_cache(1)(load_text_tower)
+_tower = lru_cache(1)(load_text_tower)  # read once for all the jobs of a process
 
 
 @dataclass
@@ -37,7 +36,7 @@ class Task:
 
     @cached_property
     def backbone(self) -> Backbone:
-        return _backbone(canonical_name(self.settings.backbone), self.settings.image_size)
+        return shared_backbone(self.settings.backbone, self.settings.image_size)
 
     @cached_property
     def words(self) -> list[str]:
@@ -45,7 +44,8 @@ class Task:
 
     @cached_property
     def tower(self) -> TextTower:
-        tower = _tower(self.settings.backbone).to(self.device)
+        check_readable(self.backbone, self.classes, self.settings)
+        tower = _tower(self.backbone.pinned_name).to(self.device)
         check_distinct(tower, self.words)
         return tower
 

@@ -10,6 +10,7 @@ from ..heads import TEXT_METHODS
 from ..patching import VARIANTS
 from .base import Method
 from .linear_probe import LinearProbe
+from .logistic_probe import LogisticProbe
 from .miro import MIRO
 from .prompt_tuning import PromptTuning
 from .zero_shot import ZeroShot
@@ -19,6 +20,7 @@ Builder = Callable[[Backbone, Sequence[str], Settings], Method]
 METHODS: dict[str, Builder] = {
     **{name: partial(PromptTuning, variant) for name, variant in VARIANTS.items()},
     "LinearProbe": LinearProbe,
+    "LogisticProbe": LogisticProbe,
     "MIRO": MIRO,
     "ZeroShot": ZeroShot,
     "CSVPTPlus": partial(PromptTuning, VARIANTS["CSVPT"]),

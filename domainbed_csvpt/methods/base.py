@@ -1,7 +1,7 @@
 """What every method shares: cross-entropy, Adam and loss scaling."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,14 @@ Minibatches = Sequence[tuple[Tensor, Tensor]]
 def joined(minibatches: Minibatches) -> tuple[Tensor, Tensor]:
     x, y = (torch.cat(parts) for parts in zip(*minibatches, strict=True))
     return x, y
+
+
+class Sources(Protocol):
+    """The source domains' splits, unaugmented: for each domain, its batches."""
+
+    def training(self) -> Iterable[Iterable[tuple[Tensor, Tensor]]]: ...
+
+    def validation(self) -> Iterable[Iterable[tuple[Tensor, Tensor]]]: ...
 
 
 class Method(nn.Module):
@@ -39,6 +47,9 @@ class Method(nn.Module):
 
     def begin(self) -> None:
         """What a new run needs and a stored model does not, such as reading the class names."""
+
+    def study(self, sources: Sources) -> None:
+        """Our loop calls this before a new run's first step. Stock `train` does not."""
 
     def predict(self, x: Tensor) -> Tensor:
         return self.model(x)

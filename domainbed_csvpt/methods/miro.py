@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..backbones import Backbone
-from ..backbones.vit import inspect_vit
+from ..backbones.families import inspect_vit
 from ..config import Settings
 from ..model import TunedClassifier
 from ..tower import Tower
@@ -38,9 +38,8 @@ def tapped_blocks(depth: int) -> list[int]:
 
 class MIRO(Method):
     def __init__(self, backbone: Backbone, classes: Sequence[str], settings: Settings) -> None:
-        model = TunedClassifier(backbone, classes, settings)
-        super().__init__(model, backbone, settings)
         shape = 1 + len(tapped_blocks(len(backbone.vit.blocks))), backbone.vit.width
+        super().__init__(TunedClassifier(backbone, classes, settings), backbone, settings)
         start = math.log(math.expm1(_FIRST_VARIANCE - _LEAST_VARIANCE))
         self.b = nn.Parameter(torch.full(shape, start))
         self.optimizer.add_param_group({"params": [self.b], "lr": settings.lr * _VARIANCE_LR_SCALE})

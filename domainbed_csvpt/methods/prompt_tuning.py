@@ -59,7 +59,9 @@ class PromptTuning(Method):
         if settings.head_lr_scale is not None:
             scales |= dict.fromkeys(("head.weight", "head.bias"), settings.head_lr_scale)
         elif settings.head == "cosine":
-            start = "text" if starts_from_text(self.model.classes, settings) else "means"
+            start = (
+                "text" if starts_from_text(self.backbone, self.model.classes, settings) else "means"
+            )
             scales["head.weight"] = _HEAD_LR_SCALE[start]
         trained = dict(self.trained_model().named_parameters())
         own = [
@@ -72,8 +74,8 @@ class PromptTuning(Method):
     def begin(self) -> None:
         if not isinstance(head := self.trained_model().head, CosineHead):
             return
-        if starts_from_text(self.model.classes, self.settings):
-            head.start(*text_head(self.model.classes, self.settings))
+        if starts_from_text(self.backbone, self.model.classes, self.settings):
+            head.start(*text_head(self.backbone, self.model.classes, self.settings))
             self._average(1)
         else:
             self.means.gathering = True

@@ -12,7 +12,7 @@ from .linear_probe import LinearProbe
 class ZeroShot(LinearProbe):
     def begin(self) -> None:
         assert isinstance(self.model.head, CosineHead)
-        self.model.head.start(*text_head(self.model.classes, self.settings))
+        self.model.head.start(*text_head(self.backbone, self.model.classes, self.settings))
 
     @torch.no_grad()
     def update(self, minibatches: Minibatches, unlabeled: object = None) -> dict[str, Tensor]:

@@ -87,6 +87,8 @@ def _own_conditions(run: Run) -> Conditions:
         conditions.pop("total_steps", None)
         if conditions["averaging"] and not (run.is_federated or hparams.get("total_steps")):
             conditions["averaging"] = "exponential"
+        if args["algorithm"] == "LogisticProbe":
+            conditions["fitted_on"] = "all images" if hparams["total_steps"] else "minibatches"
     if run.is_federated:
         tests, names = args["test_envs"], hparams[DOMAINS_KEY]
         sources = "+".join(name for i, name in enumerate(names) if i not in tests)

@@ -18,7 +18,7 @@ from .selection import RULES, Choice
 
 AVERAGE = "average"
 # The order of the paper's tables. Other algorithms come first.
-_ORDER = ["ERM", "DANN", "CORAL", "MIRO", "ZeroShot", "LinearProbe"]
+_ORDER = ["ERM", "DANN", "CORAL", "MIRO", "ZeroShot", "LinearProbe", "LogisticProbe"]
 _ORDER += [name + depth for depth in ("Shallow", "") for name in ("VPT", "SVPT", "CSVPT")]
 _ORDER += ["CSVPTPlus", "PromptFL", "FedCLIP", "DiPrompT"]
 _USUAL_PAIRS = [("CSVPT", "VPT"), ("CSVPTShallow", "VPTShallow"), ("CSVPTPlus", "CSVPT")]

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from ..text import text_table, visible
+from ..display import text_table, visible
 from .contents import Report
 from .tables import LEGEND, Table, choice_tables, left_out_table, result_tables
 

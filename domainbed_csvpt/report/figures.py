@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 from urllib.parse import quote
 
+from ..display import visible
 from ..plots import new_figure, render
-from ..text import visible
 from .contents import Report
 from .scores import Row
 from .tables import setup_note

@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from ..text import for_spreadsheet
+from ..display import for_spreadsheet
 from .conditions import spell
 from .contents import AVERAGE, Report, stored_step
 

@@ -4,7 +4,7 @@ import html
 from base64 import b64encode
 from collections.abc import Iterator, Mapping, Sequence
 
-from ..text import visible
+from ..display import visible
 from ..training.loop import validation_accuracy
 from .contents import Report
 from .selection import SEEN, Choice

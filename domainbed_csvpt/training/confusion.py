@@ -11,8 +11,8 @@ import torch
 
 from ..data.feeds import Request, in_batches
 from ..data.splits import Indices
+from ..display import visible
 from ..files import write_json, write_whole
-from ..text import visible
 from .loop import Loop
 
 COUNTS = "confusion.json"

@@ -1,33 +1,80 @@
-"""Computes a frozen model's features of unaugmented images once."""
+"""A frozen backbone's features of unaugmented images, computed once and kept in the store."""
 
-from collections.abc import Callable, Iterable, Iterator
-from functools import cache
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from itertools import chain
 
 import numpy as np
 import torch
-from torch import Tensor
+from tqdm import tqdm
 
 from ..backbones import Backbone
-from ..config import Settings
-from ..data.cache import ImageCache
-from ..data.feeds import Batch, Feed, ImageFeed, Request, in_batches
+from ..config import EVAL_BATCH_SIZE, Settings
+from ..data.domains import Domain
+from ..data.feeds import Batch, ImageFeed, Request, in_batches
 from ..data.splits import Indices
-from ..hardware import describe_device, resolve_precision
-from ..methods.linear_probe import LinearProbe
-from ..model import Classifier
+from ..data.store import Rows, Shelf
+from ..encoder import Encoder
+from ..errors import RunError
+from ..hardware import resolve_precision
 
-# Settings that leave the features as they are, to the last bit.
-_HEAD_ONLY = {"lr", "weight_decay", "class_balanced", "data_augmentation"}
-_kept: dict[object, dict[str, Tensor]] = {}  # for the latest model only
+_CPU_BATCH_SIZE = 8  # its activations stay in the processor's cache
+
+
+class Features:
+    """`features[i]` is domain i's, [images, F]."""
+
+    def __init__(
+        self,
+        domains: Sequence[Domain],
+        backbone: Backbone,
+        settings: Settings,
+        device: torch.device,
+    ) -> None:
+        precision = resolve_precision(settings.precision, device)
+        self._settings = Settings.model_validate(
+            {"precision": precision, "reference": settings.reference, "compile": False}
+        )
+        self._domains, self._backbone, self._device = domains, backbone, device
+        self._maker = f"{backbone.function_digest} {precision} {settings.reference}"
+        self._opened: dict[int, Rows] = {}
+
+    def __getitem__(self, number: int) -> Rows:
+        if number not in self._opened:
+            row = np.dtype(("<f4", (self._backbone.n_features,)))
+            shelf = Shelf(self._maker, row, self._compute)
+            self._opened[number] = shelf.rows(self._domains[number], self._domains)
+        return self._opened[number]
+
+    @cached_property
+    def _encoder(self) -> Encoder:
+        like = torch.empty(0, device=self._device)
+        with torch.random.fork_rng(devices=[]):
+            return Encoder(self._backbone, None, None, self._settings, like)
+
+    def _compute(self, domain: Domain, images: Indices) -> Iterator[Rows]:
+        feed = ImageFeed([domain], self._backbone.image_size, self._device, cached=False)
+        size = _CPU_BATCH_SIZE if self._device.type == "cpu" else EVAL_BATCH_SIZE
+        requests = (Request([(0, part)], False, ()) for part in in_batches(images, size))
+        total = len(domain.paths)
+        title, done = f"Features of {domain.name}", total - len(images)
+        with tqdm(desc=title, total=total, initial=done, unit="image", delay=3, leave=False) as bar:
+            for x, _ in feed.batches(requests):
+                with torch.no_grad():
+                    features = self._encoder(x, False).cpu()
+                if not features.isfinite().all():
+                    raise RunError("an image's feature is not finite: set precision to fp32")
+                bar.update(len(x))
+                yield features.numpy()
 
 
 class FeatureFeed:
     """Gives features in place of images that are not augmented."""
 
-    def __init__(self, images: ImageFeed, of_domain: Callable[[int], Tensor]) -> None:
+    def __init__(self, images: ImageFeed, backbone: Backbone, settings: Settings) -> None:
         self.device, self.sizes, self.digest = images.device, images.sizes, images.digest
-        self._images, self._of_domain = images, cache(of_domain)
+        self._images = images
+        self.features = Features(images.domains, backbone, settings, images.device)
 
     def labels(self, domain: int) -> Indices:
         return self._images.labels(domain)
@@ -41,50 +88,6 @@ class FeatureFeed:
         return map(self._look_up, chain([first], requests))
 
     def _look_up(self, request: Request) -> Batch:
-        features = torch.cat([self._of_domain(d)[indices] for d, indices in request.parts])
+        features = np.concatenate([self.features[d][indices] for d, indices in request.parts])
         labels = np.concatenate([self.labels(d)[indices] for d, indices in request.parts])
-        return features.to(self.device), torch.from_numpy(labels).to(self.device)
-
-
-def with_kept_features(feed: Feed, algorithm: object) -> Feed:
-    """For a head on a frozen backbone, they are kept for every job of a process."""
-    if not (isinstance(algorithm, LinearProbe) and isinstance(feed, ImageFeed)):
-        return feed
-    settings = algorithm.settings.model_dump_json(exclude=_HEAD_ONLY)
-    if (key := (algorithm.backbone.fingerprint, settings, feed.device)) not in _kept:
-        _kept.clear()
-    features = _kept.setdefault(key, {})
-
-    def of_domain(domain: int) -> Tensor:
-        if (state := feed.domains[domain].signature.state) not in features:
-            features[state] = _compute(feed, domain, algorithm.model)
-        return features[state]
-
-    return FeatureFeed(feed, of_domain)
-
-
-def cached_features(feed: ImageFeed, domain: int, backbone: Backbone, settings: Settings) -> Tensor:
-    """The pretrained backbone's, [images, F]. They are kept on disk, beside the images."""
-    precision = resolve_precision(settings.precision, feed.device)
-    plain = Settings.model_validate({"precision": precision, "reference": settings.reference})
-    with torch.random.fork_rng(devices=[]):
-        model = Classifier(backbone, None, "ab", plain).to(feed.device)
-    maker = backbone.fingerprint, backbone.name, backbone.mean, backbone.std, plain.reference
-    rows = ImageCache.from_environment().derived(
-        feed.domains[domain],
-        feed.size,
-        ascii((*maker, precision, describe_device())),
-        lambda: _compute(feed, domain, model).numpy(),
-    )
-    return torch.from_numpy(rows)
-
-
-@torch.no_grad()
-def _compute(feed: ImageFeed, domain: int, model: Classifier) -> Tensor:
-    # The whole domain in file order, so that the result is the same whichever job asks first.
-    parts = in_batches(np.arange(len(feed.domains[domain].paths)))
-    batches = feed.batches(Request([(domain, part)], False, ()) for part in parts)
-    training = model.training
-    features = torch.cat([model.eval().features(x) for x, _ in batches]).cpu()
-    model.train(training)
-    return features
+        return torch.from_numpy(features).to(self.device), torch.from_numpy(labels).to(self.device)

@@ -15,7 +15,6 @@ from ..config import (
     CHECKPOINT_FREQ,
     CLASSES_KEY,
     DOMAINS_KEY,
-    FINGERPRINT_KEY,
     HOLDOUT_FRACTION,
     STEPS,
     Settings,
@@ -27,10 +26,10 @@ from ..data.feeds import ImageFeed
 from ..data.names import find_name
 from ..data.reading import check_outside, list_data, readable
 from ..data.splits import check_splits, check_test_domains
+from ..display import visible
 from ..errors import InputError
 from ..hardware import default_device
 from ..methods import begin_method, find_method
-from ..text import visible
 from ..words import check_words
 from .confusion import write_confusion
 from .loading import load
@@ -92,7 +91,9 @@ def fit_folder(
     backbone = load_backbone(settings.backbone, settings.image_size)
     settings = backbone.resolve(settings).lasting(steps)
     assert settings.batch_size is not None
-    check_words(classes, settings)
+    check_words(backbone, classes, settings)
+    if algorithm not in ("LinearProbe", "LogisticProbe", "ZeroShot"):
+        backbone.vit  # noqa: B018
     domains, notes = readable(domains, classes, settings.skip_unreadable)
     check_splits(sizes_of(domains), HOLDOUT_FRACTION, test_envs, settings.batch_size)
     shared: dict[str, Any] = {
@@ -121,7 +122,7 @@ def fit_folder(
         "task": "domain_generalization",
     }
     hparams = settings.model_dump()
-    hparams |= {CLASSES_KEY: classes, DOMAINS_KEY: names, FINGERPRINT_KEY: backbone.fingerprint}
+    hparams |= {CLASSES_KEY: classes, DOMAINS_KEY: names} | backbone.identity
     header = {"args": args, "hparams": hparams}
 
     run = RunFolder(out)

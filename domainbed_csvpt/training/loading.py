@@ -10,13 +10,20 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from ..backbones import Backbone, load_backbone
-from ..config import ALGORITHM_KEY, CLASSES_KEY, FINGERPRINT_KEY, Settings, parse_settings
+from ..backbones import Backbone, stored_backbone
+from ..config import (
+    ALGORITHM_KEY,
+    CLASSES_KEY,
+    FINGERPRINT_KEY,
+    REVISION_KEY,
+    Settings,
+    parse_settings,
+)
+from ..display import read_text
 from ..errors import InputError
 from ..heads import TEXT_METHODS, federated_head
 from ..methods import METHODS, find_method
 from ..model import Classifier
-from ..text import read_text
 from .run_folder import DESCRIPTION, STOCK_MODEL, TENSORS, check_format, read_torch_file
 
 
@@ -29,6 +36,7 @@ class _Description(BaseModel):
     classes: list[str]
     hparams: dict[str, Any]
     backbone_fingerprint: str
+    backbone_revision: str | None = None
 
 
 def load(run: str | os.PathLike[str]) -> Classifier:
@@ -49,8 +57,8 @@ def load_named(run: Path, **changes: Any) -> tuple[str, Classifier]:
     # Prediction's length is unknown, so it is not compiled.
     settings = parse_settings(known | {"compile": False} | changes)
     settings = settings.for_algorithm(description.algorithm)
-    backbone = load_backbone(settings.backbone, settings.image_size)
-    backbone.check_fingerprint(description.backbone_fingerprint)
+    weights = description.backbone_fingerprint, description.backbone_revision
+    backbone = stored_backbone(settings.backbone, settings.image_size, *weights)
     with torch.random.fork_rng(devices=[]):
         model = _untrained(description, backbone, settings)
     # The text tower's outputs for learned context vectors are in the head already.
@@ -114,6 +122,7 @@ def _read_stock(path: Path) -> tuple[_Description, dict[str, Tensor]]:
             classes=hparams.get(CLASSES_KEY),
             hparams=hparams,
             backbone_fingerprint=hparams.get(FINGERPRINT_KEY),
+            backbone_revision=hparams.get(REVISION_KEY),
         )
     except ValidationError as error:
         raise _damaged(path, error) from error

@@ -12,11 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..config import DOMAINS_KEY, Settings
-from ..data.feeds import Batch, Feed
+from ..config import DOMAINS_KEY, REVISION_KEY, Settings
+from ..data.feeds import Batch, Feed, ImageFeed
 from ..errors import InputError
 from ..methods.base import Method
-from .features import with_kept_features
+from ..methods.linear_probe import LinearProbe
+from .features import FeatureFeed
 from .guards import check_finite
 from .plan import Plan, Schedule
 from .run_folder import Record, RunFolder
@@ -36,13 +37,16 @@ class Loop:
         self, algorithm: Any, feed: Feed, plan: Plan, run: RunFolder, header: Record
     ) -> None:
         self.algorithm, self.plan, self.run = algorithm.to(feed.device), plan, run
-        self.feed = with_kept_features(feed, algorithm)
-        self.schedule = Schedule(plan, feed)
+        if isinstance(algorithm, LinearProbe) and isinstance(feed, ImageFeed):
+            feed = FeatureFeed(feed, algorithm.backbone, algorithm.settings)
+        self.feed, self.schedule = feed, Schedule(plan, feed)
         self.header = json.loads(json.dumps(header))  # as it stood before the algorithm ran
         self.records: list[Record] = []
         self.best: dict[str, Tensor] = {}
         if checkpoint := run.read_checkpoint():
             self._resume(checkpoint)
+        elif isinstance(algorithm, Method):
+            algorithm.study(self.schedule)
 
     @property
     def next_step(self) -> int:
@@ -78,7 +82,7 @@ class Loop:
                 classes=self.algorithm.model.classes,
                 domains=list(self.feed.sizes),
                 settings=self.algorithm.settings,
-                fingerprint=self.algorithm.backbone.fingerprint,
+                identity=self.algorithm.backbone.identity,
             )
 
     def _updates(self, start: int) -> Iterator[Mapping[str, Any]]:
@@ -89,7 +93,7 @@ class Loop:
         if self.plan.adapts:
             batches = self.feed.batches(self.schedule.unlabeled(start))
             unlabeled = (list(x.split(size)) for x, _ in batches)
-        labeled = self.feed.batches(self.schedule.training(start))
+        labeled = self.feed.batches(self.schedule.labeled(start))
         for (x, y), extra in zip(labeled, unlabeled, strict=False):
             yield self.algorithm.update(list(zip(x.split(size), y.split(size), strict=True)), extra)
 
@@ -158,7 +162,7 @@ def check_same_run(record: Record, header: Record, run: RunFolder) -> None:
     """
     defaults = Settings().model_dump()  # for settings that are newer than the run
     before, now = (defaults | r.get("args", {}) | r.get("hparams", {}) for r in (record, header))
-    free = {"output_dir", "data_dir", "backbone", DOMAINS_KEY}
+    free = {"output_dir", "data_dir", "backbone", DOMAINS_KEY, REVISION_KEY}
     for key in sorted((before.keys() | now.keys()) - free):
         if before.get(key) != now.get(key):
             if key == "data_digest" and key in before:

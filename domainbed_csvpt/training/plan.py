@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..data.feeds import Feed, Request, in_batches
+from ..data.feeds import Batch, Feed, Request, in_batches
 from ..data.splits import Indices, check_splits, check_test_domains, split_domain
 from ..errors import InputError
 
@@ -53,7 +53,7 @@ class Schedule:
         if plan.adapts and not self._unlabeled:
             raise InputError("domain adaptation has no unlabeled images: set uda_holdout_fraction")
 
-    def training(self, start: int) -> Iterator[Request]:
+    def labeled(self, start: int) -> Iterator[Request]:
         pools = {i: self.splits[i].inner for i in self.sources}
         return self._sample(pools, start, _SAMPLING, self._plan.data_augmentation)
 
@@ -75,6 +75,15 @@ class Schedule:
             seed = plan.seed, _SCORING, step, i
             parts = enumerate(in_batches(indices))
             yield key, [Request([(i, part)], augmented, (*seed, n)) for n, part in parts]
+
+    def training(self) -> Iterator[Iterator[Batch]]:
+        return (self._whole(i, self.splits[i].inner) for i in self.sources)
+
+    def validation(self) -> Iterator[Iterator[Batch]]:
+        return (self._whole(i, self.splits[i].outer) for i in self.sources)
+
+    def _whole(self, domain: int, images: Indices) -> Iterator[Batch]:
+        return self._feed.batches(Request([(domain, p)], False, (0,)) for p in in_batches(images))
 
     def _sample(
         self, pools: dict[int, Indices], start: int, stream: int, augmented: bool

@@ -95,7 +95,7 @@ class RunFolder:
         classes: Sequence[str],
         domains: Sequence[str],
         settings: Settings,
-        fingerprint: str,
+        identity: dict[str, str],
     ) -> None:
         """Store `tensors`, which `record` has the scores of."""
         write_whole(self.path / TENSORS, save(tensors))
@@ -106,7 +106,7 @@ class RunFolder:
             "classes": list(classes),
             "domains": list(domains),
             "hparams": settings.model_dump(),
-            "backbone_fingerprint": fingerprint,
+            **identity,
         }
         write_json(self.path / DESCRIPTION, description)
 

@@ -1,6 +1,6 @@
 """The ClientApp. Its node's `data` is a folder of class folders.
 
-`context.state` stays on the node. It holds the features and the query prompt between messages.
+`context.state` stays on the node. It holds the query prompt between messages.
 """
 
 import os
@@ -15,11 +15,11 @@ from ...data.feeds import Feed, ImageFeed
 from ...data.folders import read_client_folder
 from ...data.reading import readable
 from ...data.splits import Split, check_splits, split_domain
+from ...display import notify
 from ...errors import InputError, describe
-from ...training.features import FeatureFeed, cached_features
+from ...training.features import FeatureFeed
 from ..client import scorer, take_turn
 from ..methods import find_steps
-from ..server import tell
 from ..task import Task
 from .messages import Greeting, Order, Scored, Trained, as_record, as_tensors, pack, unpack
 
@@ -35,8 +35,9 @@ def greet(message: Message, context: Context) -> Message:
         site = _Site(message, context)
         site.task.backbone.check_fingerprint(site.order.fingerprint)
         for note in site.notes:
-            tell(note)
-        site.feed()
+            notify(note)
+        if isinstance(feed := site.feed(), FeatureFeed):
+            feed.features[0]
     except InputError as error:
         greeting.mistake = describe(error)
     return Message(pack(greeting, {}), reply_to=message)
@@ -65,7 +66,7 @@ class _Site:
     def __init__(self, message: Message, context: Context) -> None:
         text, self.tensors = unpack(message.content)
         self.order = order = Order.model_validate_json(text)
-        self._state, config = context.state, context.node_config
+        config = context.node_config
         if "data" not in config or config.keys() - {"data", "name", "backbone"}:
             raise InputError(
                 f"--node-config takes data, and may have name and backbone; it has {sorted(config)}"
@@ -82,13 +83,9 @@ class _Site:
         return split_domain(size, self.order.number, self.order.seed, HOLDOUT_FRACTION, False)
 
     def feed(self) -> Feed:
-        task, state = self.task, self._domain.signature.state
+        task = self.task
         assert task.settings.image_size is not None
         images = ImageFeed([self._domain], task.settings.image_size, task.device)
         if find_steps(task.algorithm).reads_images:
             return images
-        kept = as_tensors(self._state.array_records.get("features", as_record({})))
-        if state not in kept:
-            kept = {state: cached_features(images, 0, task.backbone, task.settings)}
-            self._state["features"] = as_record(kept)
-        return FeatureFeed(images, lambda _: kept[state])
+        return FeatureFeed(images, task.backbone, task.settings)

@@ -8,8 +8,8 @@ from flwr.app import Message
 from flwr.serverapp import Grid
 
 from ...data.names import check_names
+from ...display import notify
 from ...errors import InputError, RunError, describe
-from ..server import tell
 from ..task import Tensors, Update
 from .messages import Answer, Greeting, Order, Scored, Trained, pack, unpack
 
@@ -52,7 +52,7 @@ class Nodes:
             "evaluate", Scored, range(len(self.names)), stored
         ).items():
             if isinstance(reply, str):
-                tell(f"client {self.names[n]} gave no score: {reply}")
+                notify(f"client {self.names[n]} gave no score: {reply}")
             else:
                 scores[f"env{n}_out_acc"] = reply[0].accuracy
         if not scores:
@@ -80,7 +80,7 @@ class Nodes:
             "query", Greeting, dict.fromkeys(new, self._order), {}
         ).items():
             if isinstance(reply, str):
-                tell(f"node {node} is left out of the run: {reply}")
+                notify(f"node {node} is left out of the run: {reply}")
             else:
                 greetings[node] = reply[0]
         return greetings
@@ -90,7 +90,7 @@ class Nodes:
             if greeting.name in self._nodes and not greeting.mistake:
                 self._nodes[greeting.name] = node
             else:
-                tell(
+                notify(
                     f"client {greeting.name} can't join: {greeting.mistake or 'the run has begun'}"
                 )
 

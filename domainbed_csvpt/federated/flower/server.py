@@ -9,11 +9,12 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from ...config import ROUNDS, ROUNDS_BETWEEN_CHECKPOINTS, FederatedSettings, Words, parse_as
 from ...data.names import check_names
+from ...display import notify
 from ...errors import InputError
 from ...toml_files import read_toml, validate
 from ...training.run_folder import RunFolder
 from ..preparing import header_of, make_task
-from ..server import Server, tell
+from ..server import Server
 from .messages import Order
 from .nodes import Nodes
 
@@ -69,6 +70,6 @@ def serve(grid: Grid, path: Path) -> None:
             "output_dir": str(run.path),
         }
         server = Server(task, nodes, run, header_of(task, settings, nodes.names, args))
-        server.train(lambda done: tell(f"{done} of {task.rounds} rounds are done"))
+        server.train(lambda done: notify(f"{done} of {task.rounds} rounds are done"))
         run.mark_done()
-    tell(f"the model is in {run.path}")
+    notify(f"the model is in {run.path}")

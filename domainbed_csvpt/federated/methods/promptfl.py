@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from ...data.feeds import Batch
+from ...hardware import resolve_precision
 from ..task import Local, Steps, Task, Tensors, on_cpu
 
 CONTEXT = "text.context"  # [L, width]
@@ -45,7 +47,10 @@ def sentences(task: Task) -> list[str]:
 def behind(task: Task, contexts: Tensor, texts: Sequence[str]) -> Tensor:
     """Every text behind each of `contexts`, [K, L, width] -> unit vectors, [K, texts, F]."""
     tokens = task.tower.tokenize(texts, contexts.shape[1]).repeat(len(contexts), 1)
-    embeddings = task.tower.embed(tokens, contexts.repeat_interleave(len(texts), dim=0))
+    # fp16 would need loss scaling.
+    in_bf16 = resolve_precision(task.settings.precision, task.device) == "bf16"
+    with torch.autocast(task.device.type, torch.bfloat16) if in_bf16 else nullcontext():
+        embeddings = task.tower.embed(tokens, contexts.repeat_interleave(len(texts), dim=0))
     return embeddings.unflatten(0, (len(contexts), -1))
 
 

@@ -14,7 +14,9 @@ from ..task import KEPT, Local, Steps, Task, Tensors, Update, on_cpu, size_weigh
 
 
 def start(task: Task) -> Tensors:
-    if task.settings.head == "cosine" and not starts_from_text(task.classes, task.settings):
+    if task.settings.head == "cosine" and not starts_from_text(
+        task.backbone, task.classes, task.settings
+    ):
         raise InputError(
             "a head that starts from class means would send the clients' features: "
             "set head=linear, or use a backbone with a text tower"

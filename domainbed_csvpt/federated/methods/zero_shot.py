@@ -13,13 +13,13 @@ from .promptfl import cosine_head
 def client_step(
     task: Task, shared: Tensors, private: Tensors, batches: Iterable[Batch], round_: int
 ) -> Local:
-    classes, scale = text_head(task.classes, task.settings)
+    classes, scale = text_head(task.backbone, task.classes, task.settings)
     rows = scale * classes.to(task.device)
     return Local({}, [F.cross_entropy(F.normalize(x, dim=1) @ rows.T, y) for x, y in batches], {})
 
 
 def stored(task: Task, state: Tensors) -> Tensors:
-    return cosine_head(*text_head(task.classes, task.settings))
+    return cosine_head(*text_head(task.backbone, task.classes, task.settings))
 
 
 STEPS = Steps(lambda task: {}, client_step, stored)

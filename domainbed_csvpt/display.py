@@ -1,11 +1,13 @@
 """Users' text: reading it from a file, and keeping it text wherever it is shown."""
 
 import re
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from unicodedata import category
 
 from tabulate import tabulate
+from tqdm import tqdm
 
 from .errors import InputError
 
@@ -22,6 +24,11 @@ def read_text(path: Path) -> str:
 def visible(text: str) -> str:
     """With control characters spelt out, so that it stays on its line and steers no terminal."""
     return "".join(ascii(c)[1:-1] if category(c) in ("Cc", "Cs") else c for c in text)
+
+
+def notify(note: str) -> None:
+    """A line for the user, clear of any progress bar."""
+    tqdm.write(visible(f"csvpt: {note}"), file=sys.stderr)
 
 
 def for_spreadsheet(text: str) -> str:

@@ -1,0 +1,66 @@
+"""Multinomial logistic regression with an L2 penalty, solved until it stops moving."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from ..errors import RunError
+
+_MOST_ITERATIONS = 5000
+_TOLERANCE = 1e-6  # of the largest entry of the preconditioned gradient
+
+
+def solutions(
+    x: Tensor, y: Tensor, shares: Tensor, n_classes: int, strengths: Sequence[float]
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """W, [classes, F], and b for each strength, each started from the last.
+
+    They minimise Σ shares · cross-entropy(x Wᵀ + b, y) + strength / 2 · |W|². Shares sum to 1.
+    """
+    x, shares = x.double(), shares.double()[:, None]
+    # Pretrained features vary along a few axes far more than along the rest. On those axes, each
+    # scaled by its curvature, L-BFGS needs several times fewer steps to the same minimum.
+    centre = (shares * x).sum(0)
+    x = x - centre
+    variances, axes = torch.linalg.eigh(x.T @ (shares * x))
+    x = torch.cat([x @ axes, torch.ones_like(shares)], dim=1)
+    variances = torch.cat([variances.clamp(min=0), variances.new_ones(1)])
+    weights = x.new_zeros(n_classes, x.shape[1])
+    for strength in strengths:
+        penalty = torch.full_like(variances, strength)
+        penalty[-1] = 0  # the bias
+        chances = (x @ weights.T).softmax(1)
+        doubt = (shares * chances * (1 - chances)).sum(0).mean().clamp(min=1e-6)
+        weights = _minimise(x, y, shares, penalty, weights, (doubt * variances + penalty).rsqrt())
+        turned = weights[:, :-1] @ axes.T
+        yield turned, weights[:, -1] - turned @ centre
+
+
+def _minimise(
+    x: Tensor, y: Tensor, shares: Tensor, penalty: Tensor, start: Tensor, scales: Tensor
+) -> Tensor:
+    scaled, rows = start / scales, torch.arange(len(y), device=y.device)
+    optimizer = torch.optim.LBFGS(
+        [scaled],
+        max_iter=_MOST_ITERATIONS,
+        tolerance_grad=_TOLERANCE,
+        tolerance_change=1e-14,
+        history_size=10,
+        line_search_fn="strong_wolfe",
+    )
+
+    def objective() -> Tensor:
+        weights = scaled * scales
+        logs = (x @ weights.T).log_softmax(1)
+        loss = (penalty * weights**2).sum() / 2 - shares[:, 0] @ logs[rows, y]
+        errors = logs.exp_()
+        errors[rows, y] -= 1
+        scaled.grad = ((shares * errors).T @ x + penalty * weights) * scales
+        return loss
+
+    optimizer.step(objective)
+    assert scaled.grad is not None
+    if not scaled.grad.abs().max() < 100 * _TOLERANCE:
+        raise RunError(f"the probe did not converge in {_MOST_ITERATIONS} iterations")
+    return scaled * scales
