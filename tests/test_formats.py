@@ -1,14 +1,19 @@
 """What earlier releases stored still opens. Never make these fixtures again: add new ones.
 
-fixtures/format-1 is a sweep of two like jobs: one finished, and one stopped after step 2 of 6.
+fixtures/format-1 was written at 6f8b9cf. `sweep` has two like jobs, one finished and one stopped
+after step 2 of 6. `runs` has each of its `commands.json` finished, and killed in mid-course. `grid`
+is `grid.toml` killed in its second job, and `grid-records.json` what it gave when left alone.
 """
 
+import json
 import shutil
+from pathlib import Path
+from unittest.mock import ANY
 
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import CLASSES, ROOT, draw_dataset, needs_domainbed, read_records
+from support import CLASSES, ROOT, draw_dataset, needs_domainbed, outcomes, read_records
 
 from domainbed_csvpt import load
 
@@ -36,3 +41,38 @@ def test_a_format_1_job_goes_on_from_its_checkpoint(tmp_path):
     assert read_records(stopped)[:2] == before
     losses = [[record["loss"] for record in read_records(job)] for job in (stopped, finished)]
     assert losses[0] == pytest.approx(losses[1], abs=1e-3)
+
+
+def assert_same_records(found, expected):
+    """Sums round otherwise on another processor, and later releases may record more."""
+    for ours, theirs in zip(found, expected, strict=True):
+        assert ours["hparams"].items() >= (theirs["hparams"] | {"backbone": ANY}).items()
+        numbers = {k: v for k, v in theirs.items() if isinstance(v, int | float)}
+        numbers = {k: v for k, v in numbers.items() if k not in ("step_time", "mem_gb")}
+        assert {key: ours[key] for key in numbers} == pytest.approx(numbers, abs=2e-4)
+
+
+@pytest.mark.parametrize("name", ["CSVPTPlus", "MIRO", "DiPrompT"])
+def test_a_format_1_run_opens_and_a_killed_one_ends_as_the_finished_one(name, csvpt):
+    command = json.loads(Path("runs/commands.json").read_text())[name].split()
+    finished, killed = Path("runs", name, "finished"), Path("runs", name, "killed")
+    before, expected = read_records(killed), load_file("runs/logits.safetensors")
+    for run in (finished, killed):
+        csvpt(*command, "--out", run)
+        torch.testing.assert_close(load(run)(expected["images"]), expected[name], atol=1e-3, rtol=0)
+    assert 0 < len(before) < len(read_records(killed))
+    assert read_records(killed)[: len(before)] == before
+    assert_same_records(read_records(killed), read_records(finished))
+    assert "a repeat of" in csvpt("report", finished.parent).out
+
+
+@needs_domainbed
+@pytest.mark.parametrize("command", ["resume grid", "sweep grid.toml --out grid"])
+def test_a_format_1_sweep_ends_as_it_would_have(command, csvpt, in_process):
+    assert "All 4 jobs" in csvpt(*command.split()).out
+    expected = json.loads(Path("grid-records.json").read_text())
+    for job in Path("grid").glob("*/*"):
+        records = outcomes(job)
+        name = "{algorithm} {hparams_seed}".format(**records[0]["args"])
+        assert_same_records(records, expected.pop(name))
+    assert not expected and "Left out" not in csvpt("report", "grid").out
