@@ -16,7 +16,7 @@ from domainbed_csvpt import load
 from domainbed_csvpt.data.feeds import ImageFeed, Request, in_batches
 from domainbed_csvpt.data.folders import read_domains
 from domainbed_csvpt.hardware import default_device
-from domainbed_csvpt.model import Classifier
+from domainbed_csvpt.model.classifier import Classifier
 
 
 @torch.no_grad()
@@ -25,8 +25,9 @@ def main(run: Path, data: Path) -> None:
     models = []
     for change in ({"precision": "fp32", "reference": True}, {"precision": "bf16"}):
         settings = trained._settings.model_copy(update={"reference": False} | change)
-        model = Classifier(trained._backbone, trained.prompts, trained.classes, settings)
-        model.head = trained.head
+        model = Classifier(
+            trained._backbone, trained.classes, settings, trained.head, trained.prompts
+        )
         models.append(model.to(device).eval())
     feed = ImageFeed(read_domains(data)[0], trained.image_size, device)
     requests = [

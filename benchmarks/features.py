@@ -12,16 +12,16 @@ from collections import defaultdict
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from domainbed_csvpt.bridge.checkout import make_importable
+from domainbed_csvpt.checkout import make_importable
 from domainbed_csvpt.hardware import describe_device
-from domainbed_csvpt.sweep.sweep_file import read_sweep_file
+from domainbed_csvpt.sweep.spec import read_sweep_file
 
 
 def main(file: str, data: str, *assignments: str) -> None:
     make_importable()
-    from domainbed_csvpt.bridge.job import run_job
     from domainbed_csvpt.bridge.planning import plan_jobs
     from domainbed_csvpt.bridge.rehearsal import Rehearsal
+    from domainbed_csvpt.sweep.attempt import run_job
 
     sweep = read_sweep_file(Path(file), dict(text.split("=", 1) for text in assignments))
     print(describe_device())
@@ -29,7 +29,7 @@ def main(file: str, data: str, *assignments: str) -> None:
         jobs = plan_jobs(sweep, Path(data), Path(out))
         Rehearsal(jobs)  # as `csvpt sweep` does: it reads the weights, and checks the images
         for dataset in sweep.datasets:
-            seconds = defaultdict(list)
+            seconds: dict[str, list[float]] = defaultdict(list)
             for job in (job for job in jobs if job.args["dataset"] == dataset):
                 began = time.perf_counter()
                 outcome = run_job(str(job.write()), False)

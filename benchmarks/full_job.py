@@ -20,9 +20,9 @@ from step import DEVICE, build, seconds, train
 from support import PACS_SIDE, PACS_SIZES, generate_images, hardware, measure, random_clip
 
 from domainbed_csvpt.backbones import load_backbone
-from domainbed_csvpt.config import STEPS, Settings
+from domainbed_csvpt.config import STEPS
+from domainbed_csvpt.runs.folder import RunFolder
 from domainbed_csvpt.sweep.jobs import Job
-from domainbed_csvpt.training.run_folder import RunFolder
 
 
 def main(scratch: Path, steps: int) -> None:
@@ -42,7 +42,7 @@ def main(scratch: Path, steps: int) -> None:
         print(f"{which} job of {steps} steps: {elapsed:.0f} s, {memory}", flush=True)
 
     backbone = load_backbone(name)
-    method = build(backbone, backbone.resolve(Settings(total_steps=steps)))
+    method = build(backbone, {"total_steps": steps})
     x, y = torch.randn(48, 3, 224, 224, device=DEVICE), torch.arange(48, device=DEVICE) % 7
     alone = min(seconds(partial(train, method, x, y)) for _ in range(3))
     in_loop = statistics.median(record["step_time"] for record in records[1:])

@@ -12,10 +12,13 @@ from pathlib import Path
 from support import PACS_SIDE, PACS_SIZES, generate_images, hardware, measure, random_clip
 
 from domainbed_csvpt import load
-from domainbed_csvpt.methods import METHODS
-from domainbed_csvpt.training.run_folder import RunFolder
+from domainbed_csvpt.methods.registry import methods
+from domainbed_csvpt.runs.folder import RunFolder
 
-RUNS = [*(("ViT-B-16", name) for name in METHODS), ("ViT-L-14", "CSVPT")]
+RUNS = [
+    *(("ViT-B-16", name) for name in methods() if methods()[name].needs != "text"),
+    ("ViT-L-14", "CSVPT"),
+]
 
 
 def main(scratch: Path) -> None:

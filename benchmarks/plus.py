@@ -15,22 +15,23 @@ from step import BATCH, DEVICE, seconds, train
 from support import hardware, random_clip
 
 from domainbed_csvpt.backbones import load_backbone
-from domainbed_csvpt.config import STEPS, Settings
-from domainbed_csvpt.methods import begin_method
+from domainbed_csvpt.config import STEPS
+from domainbed_csvpt.methods.registry import configure, find_method
 
 N_CLASSES = 345  # DomainNet's, which has the largest head
 
 
 def main(scratch: Path, rounds: int) -> None:
     backbone = load_backbone(random_clip("ViT-B-16", scratch))
-    settings = backbone.resolve(Settings(total_steps=STEPS, templates=["{}"]))
-    classes = [f"class {number}" for number in range(N_CLASSES)]
+    classes = [f"thing number {number}" for number in range(N_CLASSES)]
     torch.manual_seed(0)
     x, y = torch.randn(BATCH, 3, 224, 224, device=DEVICE), torch.arange(BATCH, device=DEVICE)
     print(hardware())
     steps = []
     for name in ("CSVPT", "CSVPTPlus"):
-        method = begin_method(name, backbone, classes, settings.for_algorithm(name)).to(DEVICE)
+        kind = find_method(name)
+        settings = backbone.resolve(configure(kind, {"total_steps": STEPS, "templates": ["{}"]}))
+        method = kind.for_new_run(backbone, classes, settings).to(DEVICE)
         trained = sum(p.numel() for p in method.model.parameters())
         frozen = sum(p.numel() for p in backbone.model.parameters())
         print(f"{name} trains {trained:,} values, {trained / frozen:.2%} of the image tower's")

@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from support import hardware, random_clip
@@ -18,24 +19,25 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from domainbed_csvpt.backbones import Backbone, load_backbone
-from domainbed_csvpt.config import EVAL_BATCH_SIZE, Settings
+from domainbed_csvpt.config import EVAL_BATCH_SIZE
 from domainbed_csvpt.hardware import DTYPES, default_device, resolve_precision
-from domainbed_csvpt.methods import METHODS
 from domainbed_csvpt.methods.base import Method
+from domainbed_csvpt.methods.prompt_tuning import CSVPT
+from domainbed_csvpt.methods.registry import configure
 
 DEVICE = default_device()
 BATCH = 12 if DEVICE.type == "cpu" else 48
 REPEATS = 1 if DEVICE.type == "cpu" else 20
-PATHS = {
-    "reference": Settings(reference=True, precision="fp32", compile=False),
-    "fast": Settings(compile=False),
-    "fast, compiled": Settings(compile=True),
+PATHS: dict[str, dict[str, Any]] = {
+    "reference": {"reference": True, "precision": "fp32", "compile": False},
+    "fast": {"compile": False},
+    "fast, compiled": {"compile": True},
 }
 
 
-def build(backbone: Backbone, settings: Settings) -> Method:
+def build(backbone: Backbone, given: dict[str, Any]) -> Method:
     torch.manual_seed(0)
-    method = METHODS["CSVPT"](backbone, "abcdefg", settings)
+    method = CSVPT(backbone, "abcdefg", backbone.resolve(configure(CSVPT, given)))
     for parameter in method.parameters():
         torch.nn.init.normal_(parameter, std=0.02)
     return method.to(DEVICE)
@@ -73,7 +75,7 @@ def needed_operations(backbone: Backbone, n_prompts: int) -> float:
 
 def fp32_errors(backbone: Backbone, x: Tensor, y: Tensor) -> str:
     results = []
-    for settings in (PATHS["reference"], Settings(precision="fp32", compile=False)):
+    for settings in (PATHS["reference"], {"precision": "fp32", "compile": False}):
         method = build(backbone, settings)
         logits = method.predict(x)
         gradients = torch.autograd.grad(F.cross_entropy(logits, y), list(method.parameters()))
@@ -104,7 +106,7 @@ def main(scratch: Path, rounds: int) -> None:
 
     median = {key: statistics.median(timing[key] for timing in timings) for key in work}
     rate = 2 * side**3 / median["", "matmul"]
-    needed = BATCH * needed_operations(backbone, Settings().n_prompts)
+    needed = BATCH * needed_operations(backbone, configure(CSVPT, {}).n_prompts)
     print(f"matrix-multiply rate: {rate / 1e9:.0f} GFLOP/s; {rounds} rounds")
     for path in PATHS:
         print(

@@ -16,7 +16,7 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
-from domainbed_csvpt.bridge.checkout import find_checkout
+from domainbed_csvpt.checkout import find_checkout
 from domainbed_csvpt.hardware import default_device, resolve_precision, usable_cores
 
 PACS_SIZES = {"art_painting": 2048, "cartoon": 2344, "photo": 1670, "sketch": 3929}

@@ -9,13 +9,12 @@ import sys
 from pathlib import Path
 from unittest.mock import patch
 
-from domainbed_csvpt.config import Settings
 from domainbed_csvpt.data.folders import read_domains
-from domainbed_csvpt.prompts import LONE_GENERATOR_SCALE
+from domainbed_csvpt.model.prompts import LONE_GENERATOR_SCALE
+from domainbed_csvpt.runs.records import validation_accuracy
 from domainbed_csvpt.training.fitting import fit_folder
-from domainbed_csvpt.training.loop import validation_accuracy
 
-SETTINGS = Settings(backbone="hf:facebook/dinov2-small", image_size=112, batch_size=8)
+SETTINGS = {"backbone": "hf:facebook/dinov2-small", "image_size": 112, "batch_size": 8}
 STEPS = 100
 
 

@@ -6,14 +6,14 @@ The names in `__all__` are the whole Python API; every submodule is private.
 # Every Python start imports this file, so it imports nothing, not even `typing`.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from .patching import add_prompts
+    from .model.patching import add_prompts
+    from .runs.loading import load
     from .training.fitting import fit
-    from .training.loading import load
 
 __version__ = "0.1.0"
 __all__ = ["add_prompts", "fit", "load"]
 
-_HOMES = {"add_prompts": ".patching", "fit": ".training.fitting", "load": ".training.loading"}
+_HOMES = {"add_prompts": ".model.patching", "fit": ".training.fitting", "load": ".runs.loading"}
 
 
 def __getattr__(name: str) -> object:

@@ -1,16 +1,14 @@
-"""Validated, frozen settings: the one place for defaults and search ranges."""
+"""The settings that every method shares, and how any settings are read and checked."""
 
 import json
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from difflib import get_close_matches
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar, get_origin
 
-from numpy.random import RandomState
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, TypeAdapter, ValidationError
 
 from .errors import InputError
-
-PromptInit = Literal["stable", "paper"]
 
 STEPS = 5001
 STEPS_BY_DATASET = {"DomainNet": 15001}
@@ -31,48 +29,22 @@ CLASSES_KEY = "class_names"
 DOMAINS_KEY = "domain_names"
 FINGERPRINT_KEY = "backbone_fingerprint"
 REVISION_KEY = "backbone_revision"
-
-# The paper searches the learning rate and nothing else. These are powers of ten.
-_LR_RANGE = (-4.0, -2.0)
-_LR_RANGE_BY_ALGORITHM = {"MIRO": (-5.0, -3.5)}  # DomainBed's for the other fine-tuned baselines
-_DEFAULTS_BY_ALGORITHM: dict[str, dict[str, Any]] = {
-    "MIRO": {"lr": 5e-5},
-    # Unaugmented images have their features computed once.
-    "ZeroShot": {"head": "cosine", "head_start": "text", "data_augmentation": False},
-    "LogisticProbe": {"data_augmentation": False},
-    "CSVPTPlus": {"head": "cosine", "gate": True, "averaging": True, "lora_rank": 4},
-    "DiPrompT": {"lr": 5e-4, "batch_size": 16},
-    "PromptFL": {"batch_size": 32},
-    "FedCLIP": {"lr": 5e-5, "batch_size": 32, "weight_decay": 0.2},
-}
-_WITHOUT_PROMPTS = (
-    "LinearProbe",
-    "LogisticProbe",
-    "MIRO",
-    "ZeroShot",
-    "DiPrompT",
-    "PromptFL",
-    "FedCLIP",
-)
-_PARTS = ("head", "head_start", "gate", "averaging", "lora_rank")
-# These hold a list or a table, which a command line spells as JSON.
-STRUCTURED = ("templates", "class_words", "domain_words")
-_TEMPLATES = ["a photo of a {}.", "a photo of the {}.", "a picture of a {}.", "an image of a {}."]
+RECORD_KEYS = {ALGORITHM_KEY, CLASSES_KEY, DOMAINS_KEY, FINGERPRINT_KEY, REVISION_KEY}
 
 Words = Annotated[str, Field(pattern=r"\S")]
 
 
 class Settings(BaseModel):
-    """What `--hparams` and `--set` take. None stands for "not known yet"."""
+    """A method's own are a subclass, beside it. None stands for "not known yet"."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    # These name parts of a model, so another method's record shows them at their defaults.
+    parts: ClassVar[tuple[str, ...]] = ()
+    _unused: dict[str, Any] = PrivateAttr(default_factory=dict)
 
     backbone: str = "clip-b16"
     image_size: int | None = Field(default=None, gt=0)
-    n_prompts: int = Field(default=10, gt=0)
-    prompt_init: PromptInit = "stable"
     lr: float = Field(default=1e-3, gt=0)
-    generator_lr_scale: float = Field(default=0.1, ge=0)
     weight_decay: float = Field(default=0.0, ge=0)
     batch_size: int | None = Field(default=None, gt=0)
     data_augmentation: bool = True
@@ -82,86 +54,40 @@ class Settings(BaseModel):
     reference: bool = False
     total_steps: int | None = Field(default=None, gt=0)
     skip_unreadable: bool = False
-    miro_lambda: float = Field(default=1.0, ge=0)
-    templates: list[str] = Field(default=_TEMPLATES, min_length=1)
-    class_words: dict[str, Words] = {}
-    head: Literal["linear", "cosine"] = "linear"
-    head_start: Literal["auto", "text", "means"] = "auto"
-    head_lr_scale: float | None = Field(default=None, ge=0)
-    gate: bool = False
-    averaging: bool = False
-    averaging_delay: int = Field(default=100, ge=0)
-    lora_rank: int = Field(default=0, ge=0)
-    lora_lr_scale: float = Field(default=0.2, ge=0)
 
-    @field_validator("templates")
-    @classmethod
-    def _each_has_a_place(cls, templates: list[str]) -> list[str]:
-        if not all("{}" in template for template in templates):
-            raise ValueError("sentences that each have {} where the class goes")
-        return templates
+    def changed(self, **values: Any) -> Self:
+        return self.model_copy(update=values)
 
-    def for_algorithm(self, name: str) -> Self:
-        """These settings, with the algorithm's own defaults for those that were not given."""
-        own = _DEFAULTS_BY_ALGORITHM.get(name, {})
-        changes = {key: own[key] for key in own.keys() - self.model_fields_set}
-        if name in _WITHOUT_PROMPTS:  # it has no use for them, and its records must not claim any
-            changes |= {key: own.get(key, Settings.model_fields[key].default) for key in _PARTS}
-        if name == "LogisticProbe":
-            changes["data_augmentation"] = False
-        return self.model_copy(update=changes)
+    def recorded(self) -> dict[str, Any]:
+        """With other methods' settings too, so that all records have the same keys."""
+        return self._unused | self.model_dump(mode="json")
 
-    def lasting(self, steps: int) -> "Settings":
-        """These settings for a run of `steps` steps."""
+    def with_steps(self, steps: int) -> Self:
         if self.total_steps not in (None, steps):
             raise InputError(
                 f"setting total_steps is {self.total_steps}, but the run has {steps} steps: "
                 "leave it out, and give the number as steps"
             )
-        return self.model_copy(update={"total_steps": steps})
-
-
-class FederatedSettings(Settings):
-    """What `csvpt federate` and the Flower app take."""
-
-    n_clients: int = Field(default=20, gt=0)
-    clients_per_round: int = Field(default=5, gt=0)
-    client_split: Literal["one-domain", "mixed", "equal-classes"] = "one-domain"
-    local_epochs: int = Field(default=1, gt=0)
-    n_context: int = Field(default=16, gt=0)
-    n_domain_prompts: int | None = Field(default=None, gt=0)
-    domain_words: list[Words] = []
-    diprompt_lambda: float = Field(default=1.0, ge=0)
-    diprompt_beta: float = Field(default=0.2, gt=0)
+        return self.changed(total_steps=steps)
 
 
 AnySettings = TypeVar("AnySettings", bound=Settings)
 
 
-def draw_lr(algorithm: str, random: RandomState) -> float:
-    return float(10 ** random.uniform(*_LR_RANGE_BY_ALGORITHM.get(algorithm, _LR_RANGE)))
-
-
-def parse_settings(values: Mapping[str, Any], *, from_text: bool = False) -> Settings:
-    return parse_as(Settings, values, from_text=from_text)
-
-
-def parse_as(
-    kind: type[AnySettings], values: Mapping[str, Any], *, from_text: bool = False
-) -> AnySettings:
-    """Validate `values`. Only command-line text may spell a number or a flag as a string."""
-    if from_text:
-        values = {key: from_command_line(key, text) for key, text in values.items()}
+def parse_as(kind: type[AnySettings], values: Mapping[str, Any]) -> AnySettings:
+    """Strictly: "1e-3" is no number, and "false" no flag."""
     try:
-        settings = kind.model_validate(dict(values), strict=not from_text)
+        settings = kind.model_validate(dict(values), strict=True)
     except ValidationError as error:
         expected: dict[str, list[str]] = {}
         for problem in error.errors():
             wanted = problem["msg"].removeprefix("Input should be ").removeprefix("Value error, ")
+            if not problem["loc"]:  # a user's own check of several settings
+                raise InputError(wanted) from None
             expected.setdefault(str(problem["loc"][0]), []).append(wanted)
         raise InputError(
             "; ".join(
-                f"setting {key} is {values[key]!r}, but should be {' or '.join(wanted)}"
+                f"setting {key} is {values.get(key)!r}, but should be {' or '.join(wanted)}"
                 if key in kind.model_fields
                 else unknown("setting", key, kind.model_fields)
                 for key, wanted in expected.items()
@@ -172,11 +98,18 @@ def parse_as(
     return settings
 
 
-def from_command_line(key: str, text: str) -> Any:
-    if key not in STRUCTURED:
+def from_text(kind: type[Settings], key: str, text: str) -> Any:
+    """A table is spelt as JSON. So is a list, or with commas unless it is one sentence."""
+    annotation: Any = kind.model_fields[key].annotation
+    if (shape := get_origin(annotation)) not in (list, dict):
+        with suppress(ValidationError):
+            return TypeAdapter(annotation).validate_python(text)
         return text
-    if key != "class_words" and not text.startswith("["):
-        return [text] if key == "templates" else [words.strip() for words in text.split(",")]
+    if shape is list and not text.startswith("["):
+        items = [text] if "{}" in text else [*map(str.strip, text.split(","))]
+        with suppress(ValidationError):
+            return TypeAdapter(annotation).validate_python(items)
+        return items
     try:
         return json.loads(text)
     except ValueError as error:

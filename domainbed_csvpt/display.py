@@ -1,24 +1,12 @@
-"""Users' text: reading it from a file, and keeping it text wherever it is shown."""
+"""Keeps users' text text, wherever it is shown."""
 
 import re
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 from unicodedata import category
 
 from tabulate import tabulate
 from tqdm import tqdm
-
-from .errors import InputError
-
-
-def read_text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text: save it again as UTF-8") from error
-    except (FileNotFoundError, IsADirectoryError) as error:
-        raise InputError(f"there is no file {path}") from error
 
 
 def visible(text: str) -> str:

@@ -1,4 +1,4 @@
-"""Writes files so that they appear whole or not at all."""
+"""Reads users' files, and writes ours so that they appear whole or not at all."""
 
 import hashlib
 import json
@@ -30,6 +30,15 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 def write_whole(path: Path, content: bytes | memoryview) -> None:
     with replacing(path) as file:
         file.write(content)
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text: save it again as UTF-8") from error
+    except (FileNotFoundError, IsADirectoryError) as error:
+        raise InputError(f"there is no file {path}") from error
 
 
 def file_digest(path: str) -> bytes:

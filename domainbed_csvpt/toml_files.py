@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from .config import unknown
-from .display import read_text
 from .errors import InputError
+from .files import read_text
 
 Model = TypeVar("Model", bound=BaseModel)
 

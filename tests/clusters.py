@@ -35,7 +35,7 @@ def ray_node_dies(sweep, scratch):
     os.environ |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
     from ray.cluster_utils import Cluster
 
-    from domainbed_csvpt.sweep.on_ray import without_dashboard
+    from domainbed_csvpt.sweep.engines.on_ray import without_dashboard
 
     resources = {"num_cpus": 1, "num_gpus": 0, "object_store_memory": 10**8}
     with without_dashboard():

@@ -18,7 +18,7 @@ from support import (
 )
 
 from domainbed_csvpt.cli.commands import main
-from domainbed_csvpt.encoder import Encoder
+from domainbed_csvpt.model.encoder import Encoder
 from domainbed_csvpt.sweep.runner import ENGINES
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)

@@ -20,8 +20,11 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
+from domainbed_csvpt.backbones import load_backbone
+from domainbed_csvpt.methods.registry import configure, find_method, methods
+from domainbed_csvpt.model import patching
+from domainbed_csvpt.runs.folder import RunFolder
 from domainbed_csvpt.sweep.jobs import Job
-from domainbed_csvpt.training.run_folder import RunFolder
 
 ROOT = Path(__file__).parent.parent
 DOMAINBED = Path(os.environ.get("DOMAINBED") or "~/DomainBed").expanduser().absolute()
@@ -29,8 +32,10 @@ HAS_DOMAINBED = (DOMAINBED / "domainbed" / "algorithms.py").exists()
 NO_DOMAINBED = f"no DomainBed checkout at {DOMAINBED}: set DOMAINBED"
 needs_domainbed = pytest.mark.skipif(not HAS_DOMAINBED, reason=NO_DOMAINBED)
 
-VARIANTS = ["CSVPT", "VPT", "SVPT", "CSVPTShallow", "VPTShallow", "SVPTShallow"]
-ALGORITHMS = [*VARIANTS, "LinearProbe", "MIRO", "CSVPTPlus"]
+VARIANTS = list(patching.VARIANTS)
+ALGORITHMS = list(methods())
+# Those that take gradient steps.
+TRAINED = [name for name, method in methods().items() if method.default_steps is None]
 DOMAINS = ["art", "cartoon", "photo", "sketch"]
 CLASSES = ["blue", "green", "red"]
 IMAGENET = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
@@ -47,6 +52,18 @@ def randomise(module, seed=0, scale=0.2):
         for parameter in module.parameters():
             parameter.add_(scale * torch.randn(parameter.shape, generator=generator))
     return module
+
+
+def configured(algorithm="CSVPT", **given):
+    return configure(find_method(algorithm), given)
+
+
+def new_method(algorithm, backbone, classes="abc", **given):
+    """As a new run begins, but in fp32 unless told otherwise."""
+    settings = configured(algorithm, **{"backbone": backbone, "precision": "fp32"} | given)
+    backbone = load_backbone(backbone, settings.image_size)
+    torch.manual_seed(0)
+    return find_method(algorithm).for_new_run(backbone, classes, settings)
 
 
 def clip_config(text=None, **vision):
@@ -173,7 +190,7 @@ def make_job(folder, data, algorithm, hparams, **more):
 
 
 def stop_after_two_checkpoints(job):
-    from domainbed_csvpt.bridge.job import run_job
+    from domainbed_csvpt.sweep.attempt import run_job
 
     write_records = RunFolder.write_records
 

@@ -5,16 +5,14 @@ import copy
 import numpy as np
 import pytest
 import torch
-from support import ALGORITHMS, outcomes, randomise
+from support import TRAINED, new_method, outcomes, randomise
 from torch.testing import assert_close
 
 from domainbed_csvpt import fit
-from domainbed_csvpt.backbones import load_backbone
-from domainbed_csvpt.config import EVAL_BATCH_SIZE, Settings
+from domainbed_csvpt.config import EVAL_BATCH_SIZE
 from domainbed_csvpt.data.feeds import ImageFeed, Request
 from domainbed_csvpt.data.folders import read_domains
 from domainbed_csvpt.hardware import default_device
-from domainbed_csvpt.methods import METHODS
 
 DEVICE = default_device()
 pytestmark = pytest.mark.skipif(DEVICE.type == "cpu", reason="there is no accelerator")
@@ -22,12 +20,7 @@ needs_cuda = pytest.mark.skipif(DEVICE.type != "cuda", reason="there is no CUDA 
 
 
 def build(algorithm, clip, **settings):
-    torch.manual_seed(0)
-    return randomise(
-        METHODS[algorithm](
-            load_backbone(clip), "abc", Settings(**settings).for_algorithm(algorithm)
-        )
-    )
+    return randomise(new_method(algorithm, clip, **{"precision": "auto"} | settings))
 
 
 def batch(n):
@@ -35,7 +28,7 @@ def batch(n):
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 5e-3), ("auto", 0.1), ("fp16", 0.1)])
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("algorithm", TRAINED)
 def test_a_method_agrees_with_the_cpu_and_learns(algorithm, precision, tolerance, clip):
     method, (x, y) = build(algorithm, clip, precision=precision).to(DEVICE), batch(6)
     expected = build(algorithm, clip, precision="fp32", reference=True).predict(x.cpu())
@@ -86,7 +79,7 @@ def test_fit_resumes(data, small, tmp_path, monkeypatch):
     options = small | {"steps": 9, "checkpoint_freq": 4, "precision": "auto"}
     fit(data, tmp_path / "a", **options)
     with monkeypatch.context() as patch, pytest.raises(TypeError):
-        patch.setattr("domainbed_csvpt.training.run_folder.RunFolder.write_records", None)
+        patch.setattr("domainbed_csvpt.runs.folder.RunFolder.write_records", None)
         fit(data, tmp_path / "b", **options)
     fit(data, tmp_path / "b", **options)
     losses = [[record["loss"] for record in outcomes(tmp_path / name)] for name in "ab"]

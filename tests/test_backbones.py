@@ -8,15 +8,22 @@ import torch
 import transformers
 from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file, save_file
-from support import DINO, clip_config, python, randomise, save_clip, tiny_clip, tiny_timm
+from support import (
+    DINO,
+    clip_config,
+    new_method,
+    python,
+    randomise,
+    save_clip,
+    tiny_clip,
+    tiny_timm,
+)
 from timm.layers import Attention
 from torch.testing import assert_close
 
 from domainbed_csvpt import add_prompts
 from domainbed_csvpt.backbones import load_backbone
-from domainbed_csvpt.config import Settings
 from domainbed_csvpt.errors import InputError
-from domainbed_csvpt.methods import METHODS
 
 
 def images(size):
@@ -75,11 +82,9 @@ def test_an_open_clip_model_with_a_timm_tower_is_prompted_too(tmp_path):
     }
     (tmp_path / "open_clip_config.json").write_text(json.dumps({"model_cfg": config}))
     save_file(open_clip.CLIP(**config).state_dict(), tmp_path / "open_clip_model.safetensors")
-    backbone = load_backbone(f"open_clip:{tmp_path}", 32)
     outputs = []
     for reference in (True, False):
-        torch.manual_seed(0)
-        method = METHODS["CSVPT"](backbone, "ab", Settings(reference=reference, precision="fp32"))
+        method = new_method("CSVPT", f"open_clip:{tmp_path}", image_size=32, reference=reference)
         outputs.append(randomise(method).predict(images(32)))
     assert_close(*outputs)
 

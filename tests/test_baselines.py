@@ -10,6 +10,7 @@ from support import (
     CLASSES,
     HAS_DOMAINBED,
     IMAGENET,
+    configured,
     make_job,
     needs_domainbed,
     outcomes,
@@ -23,8 +24,7 @@ from support import (
 from torch.nn import functional as F
 from torchvision.transforms.functional import normalize
 
-from domainbed_csvpt.backbones import load_backbone
-from domainbed_csvpt.config import Settings
+from domainbed_csvpt.backbones import load_backbone, shared_backbone
 from domainbed_csvpt.errors import InputError
 from domainbed_csvpt.methods.miro import MIRO, regulariser, tapped_blocks
 
@@ -35,8 +35,7 @@ STOCK = ["none"]
 if HAS_DOMAINBED:
     from domainbed import algorithms, hparams_registry
 
-    from domainbed_csvpt.bridge import settings
-    from domainbed_csvpt.bridge.job import run_job
+    from domainbed_csvpt.sweep.attempt import run_job
 
     STOCK = [n for n in algorithms.ALGORITHMS if not hasattr(vars(algorithms)[n], "csvpt_name")]
 
@@ -61,7 +60,7 @@ def test_a_stock_algorithm_fine_tunes_its_own_copy_of_the_backbone(name, clip):
     published = tiny_clip().visual.conv1.weight
     tuned = [v for k, v in algorithm.state_dict().items() if k.endswith("vit.conv1.weight")]
     assert 0 < (tuned[0].cpu() - published).abs().max() < 0.02
-    assert torch.equal(settings._shared_backbone(clip, None).model.conv1.weight, published)
+    assert torch.equal(shared_backbone(clip, None).model.conv1.weight, published)
 
 
 @needs_domainbed
@@ -130,7 +129,7 @@ def test_miros_regulariser_on_a_case_worked_by_hand():
 def test_miros_loss_reads_the_patch_embedding_and_every_third_block(tmp_path):
     assert tapped_blocks(24) == [6, 12, 18, 24]
     backbone = load_backbone(save_timm(tmp_path / "vit", depth=12))
-    given = Settings(precision="fp32", miro_lambda=0.5).for_algorithm("MIRO")
+    given = configured("MIRO", precision="fp32", miro_lambda=0.5)
     miro = MIRO(backbone, CLASSES, given)
     assert [group["lr"] for group in miro.optimizer.param_groups] == [5e-5, 5e-4]
     pixels, y = torch.rand(4, 3, 32, 32), torch.tensor([0, 1, 2, 0])

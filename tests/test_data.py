@@ -68,7 +68,7 @@ def test_training_draws_from_the_sources_in_splits_alone(balanced, share, own_da
         Image.new("RGB", (8, 8)).save(own_data / "art" / "red" / f"{number}.png")
     feed = ImageFeed(read_domains(own_data)[0], 16, CPU)
     plan = Plan(400, 100, 0, 0, [1], 0.2, 8, balanced, True, True, False)
-    requests = list(Schedule(plan, feed).training(0))
+    requests = list(Schedule(plan, feed).labeled(0))
     for position, domain in enumerate([0, 2, 3]):
         assert {request.parts[position][0] for request in requests} == {domain}
         drawn = np.concatenate([request.parts[position][1] for request in requests])

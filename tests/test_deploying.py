@@ -16,13 +16,13 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import IMAGENET, draw_dataset, outcomes
+from support import IMAGENET, configured, draw_dataset, outcomes
 from torchvision.transforms import functional as TF
 
 from domainbed_csvpt import fit
 from domainbed_csvpt.cli import predict
-from domainbed_csvpt.config import Settings, parse_settings
 from domainbed_csvpt.errors import InputError
+from domainbed_csvpt.methods.registry import find_method, typed
 
 NAMES = ["<b>", "=1+1", "a_b&c \u72ac"]
 
@@ -132,15 +132,15 @@ def test_export_refuses_at_once_what_it_could_not_finish(odd, csvpt, tmp_path, m
 
 
 @given(
-    key=st.sampled_from([*Settings.model_fields, "rl", ""]),
+    key=st.sampled_from([*find_method("CSVPT").Settings.model_fields, "rl", ""]),
     value=st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.lists(st.none()),
 )
 def test_a_setting_is_kept_as_given_or_refused_by_name(key, value):
     try:
-        kept = getattr(parse_settings({key: value}), key)
+        kept = getattr(configured(**{key: value}), key)
     except InputError as error:
         assert f"setting {key} " in str(error) or f"setting {key!r}" in str(error)
     else:
         assert kept == pytest.approx(value) and isinstance(kept, bool) == isinstance(value, bool)
         if value is not None:
-            assert getattr(parse_settings({key: str(value)}, from_text=True), key) == kept
+            assert getattr(configured(**typed({key: str(value)})), key) == kept

@@ -5,14 +5,11 @@ import open_clip
 import pytest
 import torch
 from naive import naive_features
-from support import IMAGENET, VARIANTS, randomise, tiny_clip, tiny_timm
+from support import IMAGENET, VARIANTS, new_method, randomise, tiny_clip, tiny_timm
 from torch.testing import assert_close
 from torchvision.transforms.functional import normalize
 
 from domainbed_csvpt import add_prompts
-from domainbed_csvpt.backbones import load_backbone
-from domainbed_csvpt.config import Settings
-from domainbed_csvpt.methods import METHODS
 
 LIBRARIES = {
     "open_clip": lambda: tiny_clip().visual,
@@ -52,8 +49,7 @@ def test_a_method_computes_the_equations_on_the_backbones_own_normalisation(
     name, mean, std = clip, open_clip.OPENAI_DATASET_MEAN, open_clip.OPENAI_DATASET_STD
     if library != "open_clip":
         name, mean, std = timm_vit, (0.4, 0.5, 0.6), (0.2, 0.3, 0.4)
-    settings = Settings(n_prompts=3, precision="fp32", reference=reference)
-    model = randomise(METHODS[variant](load_backbone(name), "abcd", settings).model)
+    model = randomise(new_method(variant, name, "abcd", n_prompts=3, reference=reference).model)
     features = naive_features(
         LIBRARIES[library](),
         normalize(images(), mean, std),

@@ -15,7 +15,7 @@ from domainbed_csvpt.backbones import load_backbone
 from domainbed_csvpt.backbones.block import Block, Changes
 from domainbed_csvpt.backbones.families import inspect_vit
 from domainbed_csvpt.explain.attention import Attention, attention_of
-from domainbed_csvpt.patching import VARIANTS
+from domainbed_csvpt.model.patching import VARIANTS
 
 TOKENS, PROMPTS = 17, 3
 

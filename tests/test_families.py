@@ -8,17 +8,23 @@ import pytest
 import timm
 import torch
 from safetensors.torch import save_file
-from support import IMAGENET, clip_config, randomise, save_clip, save_timm, tiny_timm
+from support import (
+    IMAGENET,
+    clip_config,
+    new_method,
+    randomise,
+    save_clip,
+    save_timm,
+    tiny_timm,
+)
 from test_equations import assert_same_with_gradients, images
 from torch.testing import assert_close
 from torchvision.transforms.functional import normalize
 
 from domainbed_csvpt import add_prompts, fit, load
 from domainbed_csvpt.backbones import load_backbone
-from domainbed_csvpt.config import Settings
 from domainbed_csvpt.errors import InputError
 from domainbed_csvpt.explain.attention import attention_of
-from domainbed_csvpt.methods import METHODS
 
 FAMILIES = {
     "pooling head": {"class_token": False, "global_pool": "map"},
@@ -59,9 +65,7 @@ def as_registers(model, x, prompts):
 
 
 def build(algorithm, name, **given):
-    torch.manual_seed(0)
-    settings = Settings(n_prompts=3, precision="fp32", **given).for_algorithm(algorithm)
-    return randomise(METHODS[algorithm](load_backbone(name), "abc", settings).model)
+    return randomise(new_method(algorithm, name, n_prompts=3, **given).model)
 
 
 def own_normalisation():

@@ -8,15 +8,23 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from support import clip_config, make_job, needs_domainbed, read_records, save_clip, stock_train
+from support import (
+    clip_config,
+    configured,
+    make_job,
+    needs_domainbed,
+    new_method,
+    read_records,
+    save_clip,
+    stock_train,
+)
 
 from domainbed_csvpt import fit
 from domainbed_csvpt.backbones import load_backbone
 from domainbed_csvpt.config import Settings
 from domainbed_csvpt.data.feeds import ImageFeed, Request
 from domainbed_csvpt.data.folders import read_domains
-from domainbed_csvpt.methods import METHODS
-from domainbed_csvpt.training.features import Features
+from domainbed_csvpt.training.activations import Features
 
 CPU = torch.device("cpu")
 DOMAIN_BYTES = 30 * (36 + 4 * 24)
@@ -24,7 +32,7 @@ DOMAIN_BYTES = 30 * (36 + 4 * 24)
 
 def features(data, backbone, size=None, as_domainbed=False, **given):
     domains = read_domains(data, as_domainbed)[0]
-    settings = Settings(**{"precision": "fp32"} | given)
+    settings = configured(**{"precision": "fp32"} | given)
     stored = Features(domains, load_backbone(backbone, size), settings, CPU)
     return np.concatenate([stored[i] for i in range(len(domains))])
 
@@ -34,7 +42,7 @@ def test_stored_rows_are_the_models_features_in_the_order_of_the_files(data, cli
     assert sum(encoded) == 120 and np.array_equal(first, again)
     feed = ImageFeed(read_domains(data)[0], 32, CPU)
     [(x, _)] = feed.batches([Request([(i, np.arange(30)) for i in range(4)], False, ())])
-    model = METHODS["LinearProbe"](load_backbone(clip), "ab", Settings(precision="fp32")).model
+    model = new_method("LinearProbe", clip).model
     np.testing.assert_allclose(first, model.features(x), atol=1e-5)
 
 
@@ -124,7 +132,7 @@ def test_every_command_shares_them_and_none_decodes_for_the_image_cache(
 
 @needs_domainbed
 def test_stock_train_shares_them_with_our_jobs(data, small, encoded, tmp_path):
-    from domainbed_csvpt.bridge.job import run_job
+    from domainbed_csvpt.sweep.attempt import run_job
 
     job, words = make_job(tmp_path / "ours", data, "ZeroShot", small)
     stock_train(*words, "--output_dir", tmp_path / "stock")

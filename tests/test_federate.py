@@ -16,8 +16,8 @@ from domainbed_csvpt.data.folders import read_domains
 from domainbed_csvpt.data.splits import split_domain
 from domainbed_csvpt.explain.distances import between
 from domainbed_csvpt.federated import simulation
-from domainbed_csvpt.federated.jobs import plan_jobs
-from domainbed_csvpt.sweep.sweep_file import read_sweep_file
+from domainbed_csvpt.federated.sweeps import FederatedSweep
+from domainbed_csvpt.sweep.spec import read_sweep_file
 
 FILES = sorted((ROOT / "sweeps").glob("*.toml"))
 FILES = [file for file in FILES if read_sweep_file(file, {}).kind == "federated"]
@@ -115,13 +115,13 @@ def test_the_text_tower_runs_as_often_for_a_large_batch_as_for_a_small_one(feder
 
 
 def test_the_test_domain_and_held_out_images_never_reach_the_prompts(federate, own_data, tmp_path):
-    federate(out="before", data=own_data, client_split="mixed")
+    federate(out="before", data=own_data, client_split="mixed", precision="fp32")
     for i, domain in enumerate(read_domains(own_data)[0]):
         held = range(30) if domain.name == "cartoon" else split_domain(30, i, 0, 0.2, False).outer
         for image in held:
             shutil.copy(own_data / "art/red/0.png", tmp_path / "copy.png")
             shutil.copy(tmp_path / "copy.png", domain.paths[image])
-    federate(out="after", data=own_data, client_split="mixed")
+    federate(out="after", data=own_data, client_split="mixed", precision="fp32")
     before, after = (read_records(tmp_path / name)[-1] for name in ("before", "after"))
     assert before["loss"] == after["loss"] and before["env1_in_acc"] != after["env1_in_acc"]
 
@@ -177,7 +177,7 @@ def benchmarks(tmp_path_factory):
 
 @pytest.fixture
 def sweep(csvpt, benchmarks, clip, tmp_path, in_process, monkeypatch):
-    monkeypatch.setattr("domainbed_csvpt.bridge.checkout.make_importable", None)
+    monkeypatch.setattr("domainbed_csvpt.sweep.attempt.make_importable", None)
 
     def run(name, *more, status=0, **given):
         given = {
@@ -199,7 +199,7 @@ def sweep(csvpt, benchmarks, clip, tmp_path, in_process, monkeypatch):
 def test_a_file_states_its_jobs_and_runs_end_to_end(file, sweep, csvpt, benchmarks, clip, tmp_path):
     text, content = file.read_text(), read_sweep_file(file, {"backbone": clip, "n_clients": "5"})
     assert f"csvpt sweep sweeps/{file.name} --data-dir DATA" in text and "# Published" in text
-    folders = {job.folder for job in plan_jobs(content, benchmarks, tmp_path / "out")}
+    folders = {job.folder for job in FederatedSweep(content, benchmarks, tmp_path / "out").jobs}
     assert len(folders) == int(re.search(r"^# (\d+) jobs", text, re.M)[1])
     sweep(file.stem)
     result = csvpt("report", tmp_path / "out", "--json", "--out", tmp_path / "report")

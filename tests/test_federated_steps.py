@@ -10,22 +10,23 @@ from torch import tensor
 from torch.nn import functional as F
 from torch.testing import assert_close
 
-from domainbed_csvpt.config import FederatedSettings
-from domainbed_csvpt.federated.methods import FEDERATED, diprompt
 from domainbed_csvpt.federated.partition import partition
 from domainbed_csvpt.federated.preparing import make_task
 from domainbed_csvpt.federated.server import fault_in, first_state
-from domainbed_csvpt.federated.task import Task, Update
-from domainbed_csvpt.heads import EnsembleHead
+from domainbed_csvpt.methods import diprompt
+from domainbed_csvpt.methods.diprompt import EnsembleHead
+from domainbed_csvpt.methods.registry import configure, find_method
+from domainbed_csvpt.methods.rounds import ClientSettings, Task, Update
 
 CLASSES = ["ant", "bee", "cat"]
 
 
 def serve(algorithm, state, replies, round_=0, rounds=2, **settings):
-    task = Task(algorithm, CLASSES, FederatedSettings(**settings), rounds, 0)
+    method = find_method(algorithm, federated=True)
+    task = Task(method, CLASSES, configure(method, settings, federated=True), rounds, 0)
     updates = [Update({k: tensor(v) for k, v in sent.items()}, size, 0.0) for size, sent in replies]
     state = {name: tensor(values) for name, values in state.items()}
-    return FEDERATED[algorithm].server_step(task, state, updates, round_)
+    return task.steps.server_step(task, state, updates, round_)
 
 
 @pytest.mark.parametrize(
@@ -111,12 +112,12 @@ class Naive:
 
 
 def one_step(algorithm, clip, round_=0, n=6, **given):
-    settings = FederatedSettings(backbone=clip, n_context=4, **given)
+    settings = {"backbone": clip, "n_context": 4, "precision": "fp32"} | given
     task = make_task(algorithm, CLASSES, settings, ["art", "photo", "sketch"], rounds=3, seed=0)
     shared = {k: v for k, v in first_state(task).items() if not k.startswith("kept.")}
     torch.manual_seed(1)
     x, y = torch.randn(n, 24), torch.arange(n) % 3
-    return shared, x, y, FEDERATED[algorithm].client_step(task, shared, {}, [(x, y)], round_)
+    return shared, x, y, task.steps.client_step(task, shared, {}, [(x, y)], round_)
 
 
 def test_promptfl_takes_a_step_of_sgd_on_a_cosine_schedule(clip):
@@ -164,7 +165,9 @@ def test_a_client_changes_only_the_domain_prompt_that_it_chose(clip):
 
 
 def test_the_query_prompt_is_drawn_to_its_moving_average(clip):
-    task = make_task("DiPrompT", CLASSES, FederatedSettings(backbone=clip), "ab", rounds=1, seed=0)
+    task = make_task(
+        "DiPrompT", CLASSES, {"backbone": clip, "precision": "fp32"}, "ab", rounds=1, seed=0
+    )
     torch.manual_seed(0)
     average = 0.02 * torch.randn(16, 16)
     start = {"query": average + 0.02 * torch.randn(16, 16), "average": average}
@@ -185,7 +188,7 @@ def test_the_query_prompt_is_drawn_to_its_moving_average(clip):
 def test_every_training_image_goes_to_one_client(split):
     random = np.random.default_rng(0)
     pools = {0: random.permutation(120), 2: random.permutation(60), 3: random.permutation(30)}
-    settings = FederatedSettings(n_clients=7, client_split=split)
+    settings = ClientSettings(n_clients=7, client_split=split)
     clients = partition(pools, lambda domain: np.arange(120) % 3, settings, 0)
     assert sorted(map(tuple, np.concatenate(clients))) == sorted(
         (d, i) for d in pools for i in pools[d]

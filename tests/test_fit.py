@@ -24,7 +24,7 @@ from domainbed_csvpt import fit, load
 from domainbed_csvpt.data.splits import split_domain
 from domainbed_csvpt.errors import InputError, RunError
 from domainbed_csvpt.methods.base import Method
-from domainbed_csvpt.training.run_folder import RunFolder
+from domainbed_csvpt.runs.folder import RunFolder
 
 
 @pytest.fixture
@@ -76,7 +76,7 @@ def test_the_papers_start_trains_too(algorithm, data, short, tmp_path):
 
 def test_an_early_best_checkpoint_is_kept_whatever_follows(data, short, tmp_path, monkeypatch):
     scores = {0: 0.1, 4: 0.9, 8: 0.9, 11: 0.5}
-    rule = "domainbed_csvpt.training.loop.validation_accuracy"
+    rule = "domainbed_csvpt.runs.records.validation_accuracy"
     monkeypatch.setattr(rule, lambda record: scores[record["step"]])
     fit(data, tmp_path / "early", **short)
     fit(data, tmp_path / "five", **short | {"steps": 5})

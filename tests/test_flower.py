@@ -19,10 +19,10 @@ from flwr.app import Array, Context, Error, Message, RecordDict
 from flwr.common.serde import message_from_proto, message_to_proto
 from flwr.supercore.task_identity import TaskIdentity
 
-from domainbed_csvpt.encoder import Encoder
 from domainbed_csvpt.errors import InputError, RunError
 from domainbed_csvpt.federated.flower import client, nodes, server
 from domainbed_csvpt.federated.flower.messages import as_tensors
+from domainbed_csvpt.model.encoder import Encoder
 
 SITES = ["art", "cartoon", "photo"]
 

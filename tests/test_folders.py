@@ -210,7 +210,7 @@ def test_a_csvs_accent_is_one_letter_however_it_was_typed(tmp_path):
 @pytest.fixture
 def doctor(csvpt, clip, monkeypatch):
     for slow in ("_hook", "_domainbed"):  # each starts a Python, and has a test of its own
-        monkeypatch.setattr(f"domainbed_csvpt.cli.doctor.{slow}", str)
+        monkeypatch.setattr(f"domainbed_csvpt.cli.doctor_setup.{slow}", str)
     return lambda data, **more: csvpt("doctor", data, "--set", f"backbone={clip}", **more).out
 
 

@@ -18,6 +18,7 @@ from support import (
     IMAGENET,
     SIGLIP,
     environment,
+    new_method,
     randomise,
     read_records,
 )
@@ -26,9 +27,7 @@ from torchvision.transforms.functional import normalize
 
 from domainbed_csvpt import fit, load
 from domainbed_csvpt.backbones import load_backbone, load_text_tower
-from domainbed_csvpt.config import Settings
 from domainbed_csvpt.errors import InputError
-from domainbed_csvpt.methods import begin_method
 
 SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 VISION = SIZES | {"image_size": 32, "patch_size": 8}
@@ -61,9 +60,7 @@ def assert_agrees(theirs, name, tokens, size):
     features = theirs.get_image_features(pixel_values=2 * pixels(size) - 1).pooler_output
     given = {"templates": ["{}"], "class_words": dict(zip("ab", TEXTS, strict=True))}
     for reference in (True, False):
-        settings = Settings(backbone=name, precision="fp32", reference=reference, **given)
-        backbone = load_backbone(name)
-        model = begin_method("ZeroShot", backbone, "ab", settings.for_algorithm("ZeroShot")).model
+        model = new_method("ZeroShot", name, "ab", reference=reference, **given).model
         x = normalize(pixels(size), *IMAGENET)
         assert_close(model.features(x), features, atol=1e-4, rtol=0)
         assert_close(model.head.weight, output.text_embeds, atol=1e-5, rtol=0)

@@ -19,8 +19,7 @@ from support import (
 from domainbed_csvpt import backbones, load
 from domainbed_csvpt.data.feeds import DatasetFeed, ImageFeed
 from domainbed_csvpt.methods.base import Method
-from domainbed_csvpt.sweep.attempt import attempt
-from domainbed_csvpt.training.run_folder import RunFolder
+from domainbed_csvpt.runs.folder import RunFolder
 
 pytestmark = needs_domainbed
 
@@ -28,7 +27,7 @@ if HAS_DOMAINBED:
     from domainbed import algorithms, datasets, hparams_registry
 
     from domainbed_csvpt.bridge.feeds import feed_for
-    from domainbed_csvpt.bridge.job import run_job
+    from domainbed_csvpt.sweep.attempt import run_job
 
 
 def finish(folder):
@@ -47,8 +46,7 @@ def test_records_have_stocks_arguments_settings_keys_and_splits(
 ):
     # So small a rate leaves the model as it starts, the same for both, while their samples differ.
     hparams = small | {"lr": 1e-30, "data_augmentation": False}
-    init = Method.__init__
-    monkeypatch.setattr(Method, "__init__", lambda m, model, *a: init(m, randomise(model), *a))
+    monkeypatch.setattr(Method, "begin", lambda method: randomise(method.model))
     arguments = {"hparams_seed": 2, "trial_seed": 1, "steps": 3, **more}
     job, words = make_job(tmp_path / "ours", data, "LinearProbe", hparams, **arguments)
     ours = read_records(finish(job))
@@ -168,12 +166,46 @@ def test_a_job_of_a_newer_format_is_refused(data, small, tmp_path):
     assert "format 2" in run_job(str(job), False).cause
 
 
-def test_a_requeue_that_ends_its_own_scontrol_is_no_failure(data, tmp_path):
-    def requeue(job, run):
+def test_a_requeue_that_ends_its_own_scontrol_is_no_failure(data, tmp_path, monkeypatch):
+    def requeue(*_):
         raise CalledProcessError(code, ["scontrol", "requeue", "1_0"])
 
+    monkeypatch.setattr("domainbed_csvpt.bridge.sweeps.DomainBedSweep.train", requeue)
     job, code = str(make_job(tmp_path, data, "VPT", {})[0]), -15
     with pytest.raises(SystemExit):
-        attempt(job, False, requeue)
+        run_job(job, False)
     code = 1
-    assert attempt(job, False, requeue).state == "failed"
+    assert run_job(job, False).state == "failed"
+
+
+def test_a_job_that_is_paused_at_a_step_ends_as_an_unbroken_one(data, small, tmp_path):
+    length = {"steps": 7, "checkpoint_freq": 2}
+    whole, paused = (make_job(tmp_path / n, data, "VPT", small, **length)[0] for n in "ab")
+    assert run_job(str(paused), False, 3).state == "paused"
+    assert [record["step"] for record in read_records(paused)] == [0, 2, 4]
+    assert outcomes(finish(paused)) == outcomes(finish(whole))
+
+
+def attributes(checkpoint):
+    return checkpoint["algorithm"][1][1]
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda c: c.pop("random"), "lacks random"),
+        (lambda c: c.update(more=1), "has more"),
+        (lambda c: attributes(c).pop("steps_taken"), "CSVPTPlus lacks steps_taken"),
+        (lambda c: attributes(c).update(count=("plain", 3)), "CSVPTPlus has count"),
+        (lambda c: attributes(c)["_modules"][1].pop("live"), "lacks live"),
+        (lambda c: attributes(c)["_modules"][1]["means"][1][1].pop("batches"), "means lacks"),
+    ],
+)
+def test_a_checkpoint_with_missing_or_unknown_entries_is_refused(
+    spoil, message, data, small, tmp_path
+):
+    job, _ = make_job(tmp_path, data, "CSVPTPlus", small, steps=6, checkpoint_freq=2)
+    run_job(str(job), False, 2)
+    spoil(checkpoint := torch.load(job / "checkpoint.pt"))
+    torch.save(checkpoint, job / "checkpoint.pt")
+    assert message in run_job(str(job), False).cause

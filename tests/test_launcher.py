@@ -21,7 +21,7 @@ from support import (
     wait_until,
 )
 
-from domainbed_csvpt.sweep import on_local
+from domainbed_csvpt.sweep.engines import local
 from domainbed_csvpt.sweep.jobs import Job
 
 pytestmark = needs_domainbed
@@ -37,7 +37,9 @@ def start(*arguments, **options):
 
 def worker_of(runner):
     children = psutil.Process(runner.pid).children()
-    [worker] = [child for child in children if "domainbed_csvpt.sweep.worker" in child.cmdline()]
+    [worker] = [
+        child for child in children if "domainbed_csvpt.sweep.engines.worker" in child.cmdline()
+    ]
     return worker
 
 
@@ -126,7 +128,7 @@ def test_there_is_one_worker_for_each_visible_gpu(visible, count, expected, monk
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     if visible is not None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    assert [env.get("CUDA_VISIBLE_DEVICES") for env in on_local.worker_environments()] == expected
+    assert [env.get("CUDA_VISIBLE_DEVICES") for env in local.worker_environments()] == expected
 
 
 def test_any_text_survives_the_way_through_stocks_command_string():

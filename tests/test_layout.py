@@ -3,17 +3,21 @@ from importlib.util import resolve_name
 
 from support import ROOT
 
+from domainbed_csvpt.methods.registry import built_in
+
 PACKAGE = ROOT / "domainbed_csvpt"
 # A part imports only from its own row and the rows above.
 ORDER = [
-    {"__init__", "_startup", "errors", "files", "hardware"},
+    {"__init__", "_startup", "checkout", "errors", "files", "hardware", "swapping"},
     {"config", "plots", "display"},
     {"backbones", "toml_files"},
-    {"prompts", "attention", "patching", "encoder", "tower", "heads", "model", "words"},
-    {"methods", "data"},
+    {"model"},
+    {"data"},
+    {"methods"},
+    {"runs"},
     {"training"},
-    {"explain", "sweep"},
-    {"federated"},
+    {"sweep"},
+    {"explain", "federated"},
     {"report"},
     {"bridge"},
     {"cli"},
@@ -41,3 +45,15 @@ def test_imports_run_one_way():
 
 def test_only_the_bridge_imports_domainbed():
     assert {part for part, name in imports() if name[0] == "domainbed"} == {"bridge"}
+
+
+def test_only_a_methods_own_file_compares_its_name_and_the_product_has_no_mock():
+    compared = [
+        (path.name, constant.value)
+        for path in PACKAGE.rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Compare | ast.MatchValue)
+        for constant in ast.walk(node)
+        if isinstance(constant, ast.Constant) and constant.value in built_in()
+    ]
+    assert compared == [] and "unittest" not in {name[0] for _, name in imports()}

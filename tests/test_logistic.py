@@ -7,14 +7,11 @@ import pytest
 import torch
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import normalize
-from support import make_job, needs_domainbed, read_records, stock_train
+from support import make_job, needs_domainbed, new_method, read_records, stock_train
 from test_features import features
 
 from domainbed_csvpt import fit, load
-from domainbed_csvpt.backbones import load_backbone
-from domainbed_csvpt.config import Settings
 from domainbed_csvpt.data.splits import split_domain
-from domainbed_csvpt.methods import METHODS
 from domainbed_csvpt.methods.logistic import solutions
 
 STRENGTHS = [1e-2, 1e-3, 1e-4, 1e-5]
@@ -73,7 +70,7 @@ def test_from_minibatches_each_image_counts_once_however_often_it_is_drawn(clip)
     x, y = (torch.tensor(part) for part in blobs(60))
     x, logits = x.float(), []
     for draws in (np.arange(60), np.r_[np.zeros(60, int), np.arange(60)[::-1], np.arange(30)]):
-        probe = METHODS["LogisticProbe"](load_backbone(clip), "abcd", Settings())
+        probe = new_method("LogisticProbe", clip, "abcd")
         for part in np.split(draws.copy(), len(draws) // 30):
             probe.update([(x[part], y[part])])
         logits.append(probe.predict(x).detach())
@@ -86,7 +83,7 @@ def test_from_minibatches_each_image_counts_once_however_often_it_is_drawn(clip)
 def test_it_runs_under_stock_train_and_a_report_keeps_the_two_ways_apart(
     csvpt, data, small, tmp_path
 ):
-    from domainbed_csvpt.bridge.job import run_job
+    from domainbed_csvpt.sweep.attempt import run_job
 
     job, words = make_job(tmp_path / "ours", data, "LogisticProbe", small, steps=30)
     run_job(str(job), False)

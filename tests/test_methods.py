@@ -4,7 +4,15 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import ALGORITHMS, DINO, randomise, save_clip, save_timm
+from support import (
+    ALGORITHMS,
+    DINO,
+    TRAINED,
+    new_method,
+    randomise,
+    save_clip,
+    save_timm,
+)
 from torch.testing import assert_close
 
 from domainbed_csvpt import fit, load
@@ -14,17 +22,13 @@ from domainbed_csvpt.data.cache import ImageCache
 from domainbed_csvpt.data.folders import read_domains
 from domainbed_csvpt.data.images import normalise, to_floats
 from domainbed_csvpt.data.shapes import draw_shapes
-from domainbed_csvpt.encoder import _should_compile
 from domainbed_csvpt.hardware import resolve_precision
-from domainbed_csvpt.methods import METHODS
+from domainbed_csvpt.model.encoder import _should_compile
 from domainbed_csvpt.training.state import capture, restore
 
 
 def build(algorithm, backbone, **settings):
-    torch.manual_seed(0)
-    settings = Settings(**{"n_prompts": 3, "precision": "fp32"} | settings)
-    settings = settings.for_algorithm(algorithm).model_copy(update={"backbone": backbone})
-    return METHODS[algorithm](load_backbone(backbone), "abc", settings)
+    return new_method(algorithm, backbone, n_prompts=3, **settings)
 
 
 def batch(n=6):
@@ -33,7 +37,7 @@ def batch(n=6):
 
 
 @pytest.mark.parametrize("reference", [True, False])
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("algorithm", TRAINED)
 def test_training_changes_every_trained_tensor_and_not_the_backbone(algorithm, reference, clip):
     method = build(algorithm, clip, reference=reference, weight_decay=0.1).train()
     before = copy.deepcopy(method.state_dict())

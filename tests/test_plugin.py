@@ -58,7 +58,7 @@ def test_model_pkl_rebuilds_the_model_that_stock_train_scored(algorithm, train, 
     hparams = saved["model_hparams"]
     assert (hparams["class_names"], saved["model_input_shape"]) == (CLASSES, (3, 24, 24))
     endings = ("prompts.common", "prompts.generator", "head.weight", "head.bias")
-    assert algorithm in ("MIRO", "CSVPTPlus") or all(
+    assert algorithm in ("MIRO", "CSVPTPlus", "ZeroShot") or all(
         name.endswith(endings) for name in saved["model_dict"]
     )
 

@@ -13,6 +13,7 @@ from support import (
     VARIANTS,
     make_job,
     needs_domainbed,
+    new_method,
     outcomes,
     randomise,
     stock_train,
@@ -22,20 +23,13 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 from domainbed_csvpt import fit
-from domainbed_csvpt.backbones import load_backbone
-from domainbed_csvpt.config import Settings
 from domainbed_csvpt.explain.attention import attention_of
-from domainbed_csvpt.methods import begin_method
 
 PARTS = {"head": "cosine", "gate": True, "averaging": True, "lora_rank": 2}
 
 
 def build(backbone, algorithm="CSVPTPlus", classes=("ant", "bee", "cat"), **given):
-    torch.manual_seed(0)
-    settings = Settings(**{"backbone": backbone, "n_prompts": 3, "precision": "fp32"} | given)
-    return begin_method(
-        algorithm, load_backbone(backbone), classes, settings.for_algorithm(algorithm)
-    )
+    return new_method(algorithm, backbone, classes, n_prompts=3, **given)
 
 
 def batch(seed=0, n=12):
@@ -111,11 +105,16 @@ def test_low_rank_updates_equal_pefts(timm_vit):
     assert_close(features, theirs(model._encoder._adapt(batch()[0])), atol=1e-5, rtol=0)
 
 
-def test_in_bf16_an_update_too_small_for_the_weights_last_bit_still_counts(timm_vit):
-    model = build(timm_vit, precision="bf16").model.eval()
+@pytest.mark.parametrize("reference", [False, True])
+def test_in_bf16_an_update_is_added_before_the_weights_are_rounded(reference, timm_vit):
+    model = build(timm_vit, precision="bf16", reference=reference).model.eval()
     before = model.features(batch()[0])
-    model.attention.up.data.fill_(1e-4)
-    assert not torch.equal(model.features(batch()[0]), before)
+    model.attention.down.data.fill_(1)
+    # Under half of the last bit of nearly every weight: after rounding, it would change nothing.
+    model.attention.up.data.fill_(2e-5)
+    found = model.features(batch()[0])
+    assert not torch.equal(found, before)
+    assert torch.equal(found, model._merged().features(batch()[0]))
 
 
 @pytest.mark.parametrize(
@@ -165,7 +164,7 @@ def test_numbers_are_not_taken_for_names(clip):
 def test_the_papers_algorithms_store_no_part(algorithm, clip):
     method = build(clip, algorithm, **{} if algorithm == "CSVPT" else PARTS)
     assert method.model.attention is None and "head.bias" in method.model.state_dict()
-    assert (method.settings.lora_rank, method.settings.averaging) == (0, False)
+    assert method.settings.recorded().items() >= {"lora_rank": 0, "averaging": False}.items()
 
 
 def test_it_is_one_graph_for_the_compiler(clip):
@@ -195,7 +194,7 @@ def test_export_merges_the_updates(csvpt, data, small, tmp_path):
 @needs_domainbed
 @pytest.mark.parametrize("steps", [3, 6, 40])  # stopped at the end, midway, and in the class means
 def test_a_resumed_job_ends_as_an_unbroken_one(steps, data, timm_vit, tmp_path):
-    from domainbed_csvpt.bridge.job import run_job
+    from domainbed_csvpt.sweep.attempt import run_job
 
     hparams, length = (
         {"backbone": timm_vit, "batch_size": 4},
@@ -210,7 +209,7 @@ def test_a_resumed_job_ends_as_an_unbroken_one(steps, data, timm_vit, tmp_path):
 
 @needs_domainbed
 def test_a_report_tells_stock_trains_exponential_average_from_ours(csvpt, data, small, tmp_path):
-    from domainbed_csvpt.bridge.job import run_job
+    from domainbed_csvpt.sweep.attempt import run_job
 
     job, words = make_job(tmp_path / "ours", data, "CSVPTPlus", small)
     run_job(str(job), False)

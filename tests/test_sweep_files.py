@@ -18,7 +18,7 @@ from support import (
 from domainbed_csvpt.data.benchmarks import BENCHMARKS
 from domainbed_csvpt.errors import InputError
 from domainbed_csvpt.report.published import published
-from domainbed_csvpt.sweep.sweep_file import read_sweep_file
+from domainbed_csvpt.sweep.spec import read_sweep_file
 
 pytestmark = needs_domainbed
 
@@ -95,7 +95,7 @@ def test_a_file_runs_end_to_end_at_a_tiny_size(file, sweep, csvpt, tmp_path):
 def test_only_learning_rates_are_searched_and_baselines_get_the_papers_batch(clip):
     jobs = plan(clip, datasets="PACS", n_trials="1", test_domains="sketch")
     for name in ("ERM", "DANN", "CORAL"):
-        draws = [job_hparams(job.args) for job in jobs if job.args["algorithm"] == name]
+        draws = [job_hparams(job) for job in jobs if job.args["algorithm"] == name]
         varied = {key for key in draws[0] if len({draw[key] for draw in draws}) > 1}
         assert varied == ({"lr", "lr_g", "lr_d"} if name == "DANN" else {"lr"})
         assert draws[0]["batch_size"] == 16
@@ -104,7 +104,7 @@ def test_only_learning_rates_are_searched_and_baselines_get_the_papers_batch(cli
 def test_an_algorithms_own_settings_yield_only_to_set(clip):
     def rates(**changes):
         jobs = plan(clip, ROOT / "sweeps/pacs-sample.toml", algorithms="ERM,VPT", **changes)
-        return {job.args["algorithm"]: job_hparams(job.args)["lr"] for job in jobs}
+        return {job.args["algorithm"]: job_hparams(job)["lr"] for job in jobs}
 
     assert rates() == {"ERM": 5e-6, "VPT": 1e-3}
     assert rates(lr="0.5") == {"ERM": 0.5, "VPT": 0.5}

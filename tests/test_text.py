@@ -13,8 +13,10 @@ from safetensors.torch import save_file
 from support import (
     CLASSES,
     clip_config,
+    configured,
     draw_dataset,
     needs_domainbed,
+    new_method,
     read_records,
     save_clip,
     stock_train,
@@ -24,11 +26,11 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 from transformers import AutoTokenizer
 
-from domainbed_csvpt import fit, load, words
-from domainbed_csvpt.backbones import load_backbone, load_text_tower
-from domainbed_csvpt.config import Settings, parse_settings
+from domainbed_csvpt import fit, load
+from domainbed_csvpt.backbones import load_text_tower
 from domainbed_csvpt.errors import InputError
-from domainbed_csvpt.methods import begin_method
+from domainbed_csvpt.methods.registry import typed
+from domainbed_csvpt.model import words
 
 TEXTS = ["a dog", "an alarm clock on a table, at night!", "x"]
 
@@ -102,8 +104,7 @@ def test_zero_shot_is_clips_own_rule_and_the_tower_is_dropped(clip, monkeypatch)
         "class_words": {"n01": "tench"},
         "precision": "fp32",
     }
-    settings = Settings(backbone=clip, **given).for_algorithm("ZeroShot")
-    method = begin_method("ZeroShot", load_backbone(clip), ["Alarm_Clock", "n01"], settings)
+    method = new_method("ZeroShot", clip, ["Alarm_Clock", "n01"], **given)
     gc.collect()
     assert [tower() for tower in towers] == [None]
 
@@ -126,7 +127,7 @@ def test_a_stored_model_predicts_without_the_text_tower(data, small, tmp_path, m
     assert_close(
         model.head.weight,
         words.sentence_embeddings(
-            load_text_tower(small["backbone"]), CLASSES, Settings().templates
+            load_text_tower(small["backbone"]), CLASSES, configured().templates
         ),
     )
 
@@ -153,11 +154,8 @@ def test_words_that_cant_be_read_stop_a_run_before_it_begins(
 
 
 def test_a_command_line_spells_templates_as_one_sentence_or_as_json():
-    assert parse_settings({"templates": "a {}, near"}, from_text=True).templates == ["a {}, near"]
-    assert parse_settings({"templates": '["{}", "a {}"]'}, from_text=True).templates == [
-        "{}",
-        "a {}",
-    ]
+    assert typed({"templates": "a {}, near"}) == {"templates": ["a {}, near"]}
+    assert typed({"templates": '["{}", "a {}"]'}) == {"templates": ["{}", "a {}"]}
 
 
 @needs_domainbed
@@ -197,7 +195,7 @@ def test_zero_shot_refuses_a_dataset_that_does_not_name_its_classes(clip):
     ],
 )
 def test_codes_are_told_from_words(classes, codes):
-    assert words.coded_classes(classes, Settings()) == classes[:codes]
+    assert words.coded_classes(classes, configured()) == classes[:codes]
 
 
 def test_codes_refuse_a_text_head_that_was_asked_for_and_else_get_another(csvpt, clip, tmp_path):

@@ -23,6 +23,7 @@ from ..config import (
     AnySettings,
 )
 from ..errors import InputError, describe
+from ..swapping import swapped
 from .families import inspect_vit
 from .source import Pretrained
 from .text_tower import TextTower
@@ -61,6 +62,9 @@ class Backbone:
 
     @cached_property
     def vit(self) -> ViT:
+        return self.require_vit()
+
+    def require_vit(self) -> ViT:
         """For prompts, MIRO and attention maps. All else works on any model."""
         try:
             return inspect_vit(self.model)
@@ -103,12 +107,9 @@ class Backbone:
         """`settings`, with those filled in that depend on the backbone."""
         large = self.is_vit and self.vit.width >= LARGE_WIDTH
         batch_size = LARGE_BATCH_SIZE if large else BATCH_SIZE
-        return settings.model_copy(
-            update={
-                "backbone": self.name,
-                "image_size": self.image_size,
-                "batch_size": settings.batch_size or batch_size,
-            }
+        batch_size = settings.batch_size or batch_size
+        return settings.changed(
+            backbone=self.name, image_size=self.image_size, batch_size=batch_size
         )
 
     def check_fingerprint(self, expected: str) -> None:
@@ -184,7 +185,8 @@ def stored_backbone(
     name: str, image_size: int | None, fingerprint: str, revision: str | None
 ) -> Backbone:
     """The one that a stored model was trained on. The hub is asked only if its cache lacks it."""
-    with suppress(InputError), _hub_offline():
+    # timm and open_clip pass no `local_files_only` on.
+    with suppress(InputError), swapped(hub, "HF_HUB_OFFLINE", True):
         if (cached := load_backbone(name, image_size, revision)).fingerprint == fingerprint:
             return cached
     backbone = load_backbone(name, image_size, revision)
@@ -208,16 +210,6 @@ def _patch_size(model: nn.Module) -> int | None:
     with suppress(NotPromptable):
         return inspect_vit(model).patch_size
     return None
-
-
-@contextmanager
-def _hub_offline() -> Iterator[None]:
-    """timm and open_clip pass no `local_files_only` on."""
-    before, hub.HF_HUB_OFFLINE = hub.HF_HUB_OFFLINE, True
-    try:
-        yield
-    finally:
-        hub.HF_HUB_OFFLINE = before
 
 
 @contextmanager

@@ -7,8 +7,6 @@ import sys
 
 from .. import _startup
 
-JOB_FUNCTION = "domainbed_csvpt.bridge.job:run_job"
-
 if not _startup.disabled() and not _startup.installed():
     _startup.install()
     for _name in [name for name in _startup.BRIDGES if name in sys.modules]:

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from ..config import ALGORITHM_KEY, CLASSES_KEY
 from ..errors import InputError
-from ..methods import METHODS, begin_method
 from ..methods.base import Minibatches
-from ..training.guards import check_finite
+from ..methods.registry import find_method, methods
+from ..training.evaluate import check_finite
 from .baselines import adapt_stock_algorithms
 from .names import warn_taken
 from .settings import check_rgb, resolve
@@ -33,7 +33,7 @@ class MethodAlgorithm(algorithms.Algorithm):
         classes = hparams.setdefault(CLASSES_KEY, [str(label) for label in range(num_classes)])
         if len(classes) != num_classes:
             raise InputError(f"{CLASSES_KEY} has {len(classes)} names for {num_classes} classes")
-        self.method = begin_method(self.csvpt_name, backbone, classes, settings)
+        self.method = find_method(self.csvpt_name).for_new_run(backbone, classes, settings)
 
     def update(self, minibatches: Minibatches, unlabeled: object = None) -> dict[str, float]:
         values = self.method.update(minibatches, unlabeled)
@@ -48,7 +48,7 @@ class MethodAlgorithm(algorithms.Algorithm):
 
 def _register() -> None:
     adapt_stock_algorithms(algorithms)
-    for name in METHODS:
+    for name in methods():
         if hasattr(algorithms, name):
             warn_taken(f"the algorithm {name}")
             continue

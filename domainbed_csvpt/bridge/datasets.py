@@ -16,9 +16,9 @@ from ..config import ALGORITHM_KEY, CLASSES_KEY, DOMAINS_KEY, STEPS_BY_DATASET, 
 from ..data.splits import check_splits, check_test_domains
 from ..errors import InputError
 from ..hardware import usable_cores
-from ..methods import METHODS, LinearProbe
-from ..training.features import Features
-from ..words import check_words
+from ..methods.base import Method
+from ..methods.registry import find_method
+from ..training.activations import Features
 from .feeds import domain_of, is_stock_folder
 from .image_folders import wrap_image_folders
 from .named_datasets import register_from_environment
@@ -70,24 +70,24 @@ def _adapt(dataset: Any, test_envs: Sequence[int], hparams: dict[str, Any]) -> N
 def _check_for_method(
     dataset: Any, hparams: dict[str, Any], backbone: Backbone, settings: Settings
 ) -> None:
-    if hparams[ALGORITHM_KEY] == "ZeroShot":
-        dataset.N_STEPS = 1  # more would change nothing
-    if settings.averaging and settings.total_steps and (args := _args_of_stock_train()):
-        settings.lasting(args.steps or dataset.N_STEPS)
-    name = type(dataset).__name__
+    method, args = find_method(hparams[ALGORITHM_KEY]), _args_of_stock_train()
+    # A method that studies whole splits in our loop needs many minibatches in any other.
+    if method.default_steps and method.study is Method.study:
+        dataset.N_STEPS = method.default_steps
+    if args and settings.recorded()["averaging"] and settings.total_steps:
+        settings.with_steps(args.steps or dataset.N_STEPS)
+    name, recorded = type(dataset).__name__, settings.recorded()
     if CLASSES_KEY in hparams:
-        check_words(backbone, hparams[CLASSES_KEY], settings)
-    elif settings.head_start == "text" and not (settings.class_words or name.startswith("Debug")):
+        method.check(backbone, hparams[CLASSES_KEY], settings)
+    elif recorded["head_start"] == "text" and not (
+        recorded["class_words"] or name.startswith("Debug")
+    ):
         raise InputError(
             f"{name} does not name its classes, so the text tower has nothing to read: "
             f"list them in the order of their labels, as {CLASSES_KEY} in --hparams"
         )
-    method = METHODS[hparams[ALGORITHM_KEY]]
-    if isinstance(method, type) and issubclass(method, LinearProbe):
-        if _args_of_stock_train() and isinstance(getattr(dataset, "datasets", None), list):
-            _use_stored_features(dataset, backbone, settings)
-    else:
-        backbone.vit  # noqa: B018
+    if args and method.takes_features() and isinstance(getattr(dataset, "datasets", None), list):
+        _use_stored_features(dataset, backbone, settings)
 
 
 def _use_stored_features(dataset: Any, backbone: Backbone, settings: Settings) -> None:

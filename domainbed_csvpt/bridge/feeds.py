@@ -14,7 +14,7 @@ from torchvision.datasets.folder import default_loader
 from ..data.augment import CROP_AREA, GRAY_CHANCE, JITTER
 from ..data.domains import Domain, digest
 from ..data.feeds import DatasetFeed, Feed, ImageFeed
-from ..encoder import IMAGENET_MEAN, IMAGENET_STD
+from ..model.encoder import IMAGENET_MEAN, IMAGENET_STD
 from .image_folders import DomainImages
 
 

@@ -3,11 +3,11 @@
 from functools import wraps
 from typing import Any
 
-import numpy as np
 from domainbed import hparams_registry
 
-from ..config import ALGORITHM_KEY, BATCH_SIZE, Settings, draw_lr
-from ..data.splits import seed_hash
+from ..config import ALGORITHM_KEY, BATCH_SIZE
+from ..methods.registry import configure, find_method
+from ..methods.search import draw
 from .names import is_ours
 from .settings import Unset
 
@@ -19,11 +19,11 @@ def _hparams(algorithm: str, dataset: str, random_seed: int) -> dict[str, tuple[
     hparams = _stock_hparams(algorithm, dataset, random_seed)
     if not is_ours(algorithm):
         return hparams
-    defaults = Settings().for_algorithm(algorithm).model_dump()
-    defaults |= {"batch_size": Unset(BATCH_SIZE), ALGORITHM_KEY: algorithm}
-    hparams.update({name: (value, value) for name, value in defaults.items()})
-    random = np.random.RandomState(seed_hash(random_seed, "lr"))
-    hparams["lr"] = defaults["lr"], draw_lr(algorithm, random)
+    method = find_method(algorithm)
+    defaults = configure(method, {}).recorded() | {ALGORITHM_KEY: algorithm}
+    defaults["batch_size"] = defaults["batch_size"] or Unset(BATCH_SIZE)
+    drawn = {name: draw(space, name, random_seed) for name, space in method.search.items()}
+    hparams.update({name: (value, drawn.get(name, value)) for name, value in defaults.items()})
     return hparams
 
 

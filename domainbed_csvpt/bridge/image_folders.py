@@ -6,11 +6,10 @@ from functools import partial, wraps
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
-from unittest.mock import patch
 
 from torchvision.datasets import ImageFolder
 
-from ..config import DOMAINS_KEY, parse_settings
+from ..config import DOMAINS_KEY, Settings, parse_as
 from ..data.benchmarks import BENCHMARKS
 from ..data.decoding import open_image
 from ..data.domains import Domain
@@ -19,6 +18,7 @@ from ..data.reading import readable
 from ..data.splits import check_test_domains
 from ..display import visible
 from ..errors import InputError
+from ..swapping import swapped
 from .settings import uses_our_backbone
 
 _STOCK_FOLDERS = {*BENCHMARKS, "SVIRO"}
@@ -64,7 +64,7 @@ def wrap_image_folders(datasets: Any) -> None:
         def stand_in(path: str, transform: Any) -> SimpleNamespace:
             return SimpleNamespace(transform=transform, classes=classes)
 
-        with patch.object(datasets, "ImageFolder", stand_in):
+        with swapped(datasets, "ImageFolder", stand_in):
             stock_init(self, root, tests, augment, hparams, *more, **kw)
         transforms = [self.datasets[listed.index(domain.name)].transform for domain in domains]
         self.datasets = list(map(DomainImages, domains, [classes] * len(domains), transforms))
@@ -90,7 +90,7 @@ def _read(dataset: Any, root: Path, hparams: dict[str, Any]) -> tuple[list[Domai
                 f"{domain.root} lacks the class folders {lacking} that other domains have, so this "
                 f"is not {benchmark}: mend it, or give it a name of its own with CSVPT_DATASETS"
             )
-    settings = parse_settings({"skip_unreadable": hparams.get("skip_unreadable", False)})
+    settings = parse_as(Settings, {"skip_unreadable": hparams.get("skip_unreadable", False)})
     domains, notes = readable(domains, classes, settings.skip_unreadable)
     for note in notes:
         print(visible(f"domainbed-csvpt: {note}"))

@@ -10,27 +10,22 @@ import numpy as np
 import torch
 from domainbed import algorithms, datasets, hparams_registry
 
-from ..config import ALGORITHM_KEY, parse_settings, unknown
+from ..config import ALGORITHM_KEY, Settings, parse_as, unknown
 from ..data.splits import seed_hash
 from ..errors import InputError
 from ..hardware import default_device
-from ..sweep.attempt import attempt
-from ..sweep.engine import Outcome
+from ..methods.registry import find_method
+from ..runs.folder import STOCK_MODEL, Record, RunFolder
 from ..sweep.jobs import Job
 from ..sweep.progress import ProgressWriter
 from ..training.loop import Loop
 from ..training.plan import Plan
-from ..training.run_folder import STOCK_MODEL, Record, RunFolder
 from .feeds import feed_for
 from .named_datasets import register_dataset
 from .settings import plain_values
 
 
-def run_job(folder: str, wait: bool) -> Outcome:
-    return attempt(folder, wait, _train_logged)
-
-
-def _train_logged(job: Job, run: RunFolder) -> None:
+def train_job(job: Job, run: RunFolder, until: int | None) -> bool:
     # The last job's compiled code and device memory must play no part in this one.
     torch.compiler.reset()
     gc.collect()
@@ -40,13 +35,13 @@ def _train_logged(job: Job, run: RunFolder) -> None:
         (run.path / "out.txt").open("a", encoding="utf-8", buffering=1) as log,
         redirect_stdout(log),
     ):
-        _train(job, run)
+        return _train(job, run, until)
 
 
-def _train(job: Job, run: RunFolder) -> None:
+def _train(job: Job, run: RunFolder, until: int | None) -> bool:
     args = job.args
     algorithm_class = _find(algorithms, "algorithm", args["algorithm"], algorithms.ALGORITHMS)
-    hparams = job_hparams(args)
+    hparams = job_hparams(job)
     ours = ALGORITHM_KEY in hparams
     random.seed(args["seed"])
     np.random.seed(args["seed"])
@@ -56,8 +51,8 @@ def _train(job: Job, run: RunFolder) -> None:
     dataset = open_dataset(job, hparams)
     plan = job_plan(args, hparams, dataset)
     if ours:
-        settings = parse_settings({"total_steps": hparams["total_steps"]})
-        hparams["total_steps"] = settings.lasting(plan.steps).total_steps
+        settings = parse_as(Settings, {"total_steps": hparams["total_steps"]})
+        hparams["total_steps"] = settings.with_steps(plan.steps).total_steps
     n_sources = len(dataset) - len(args["test_envs"])
     algorithm = algorithm_class(dataset.input_shape, dataset.num_classes, n_sources, hparams)
     feed = feed_for(dataset, args["test_envs"], plan.data_augmentation, default_device())
@@ -83,8 +78,9 @@ def _train(job: Job, run: RunFolder) -> None:
         if args["save_model_every_checkpoint"]:
             save_as_stock(f"model_step{record['step']}.pkl")
 
-    loop.train(ProgressWriter(run.path, plan.steps), on_checkpoint)
-    save_as_stock(STOCK_MODEL)
+    if ended := loop.train(ProgressWriter(run.path, plan.steps), on_checkpoint, until):
+        save_as_stock(STOCK_MODEL)
+    return ended
 
 
 def open_dataset(job: Job, hparams: dict[str, Any]) -> Any:
@@ -101,33 +97,21 @@ def _find(module: Any, kind: str, name: str, known: list[str]) -> Any:
     return vars(module)[name]
 
 
-def job_hparams(args: dict[str, Any]) -> dict[str, Any]:
+def job_hparams(job: Job) -> dict[str, Any]:
+    args = job.args
     names = args["algorithm"], args["dataset"]
     if args["hparams_seed"] == 0:
         hparams = hparams_registry.default_hparams(*names)
     else:
         seed = seed_hash(args["hparams_seed"], args["trial_seed"])
         hparams = hparams_registry.random_hparams(*names, seed)
-    try:
-        hparams.update(json.loads(args["hparams"] or "{}"))
-    except (ValueError, TypeError) as error:
-        raise InputError(f"--hparams {args['hparams']} is no JSON object: {error}") from error
-    return plain_values(hparams)
+    return plain_values(hparams | job.given)
 
 
 def job_plan(args: dict[str, Any], hparams: dict[str, Any], dataset: Any) -> Plan:
-    return Plan(
-        steps=args["steps"] or (1 if args["algorithm"] == "LogisticProbe" else dataset.N_STEPS),
-        checkpoint_freq=args["checkpoint_freq"] or dataset.CHECKPOINT_FREQ,
-        seed=args["seed"],
-        trial_seed=args["trial_seed"],
-        test_envs=args["test_envs"],
-        holdout_fraction=args["holdout_fraction"],
-        batch_size=hparams["batch_size"],
-        class_balanced=hparams["class_balanced"],
-        data_augmentation=hparams["data_augmentation"],
-        augment_validation=True,
-        score_training_images=False,
-        uda_holdout_fraction=args["uda_holdout_fraction"],
-        adapts=args["task"] == "domain_adaptation",
-    )
+    own_steps = ALGORITHM_KEY in hparams and find_method(args["algorithm"]).default_steps
+    length = {
+        "steps": args["steps"] or own_steps or dataset.N_STEPS,
+        "checkpoint_freq": args["checkpoint_freq"] or dataset.CHECKPOINT_FREQ,
+    }
+    return Plan.of(args | length, hparams, as_domainbed=True)

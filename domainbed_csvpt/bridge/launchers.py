@@ -10,7 +10,6 @@ from domainbed import command_launchers
 from ..errors import InputError, RunError
 from ..sweep.jobs import Job
 from ..sweep.runner import ENGINES, run_jobs
-from . import JOB_FUNCTION
 from .named_datasets import folder_of
 from .names import warn_taken
 
@@ -23,7 +22,7 @@ def _launch(launcher: str, commands: Sequence[str]) -> None:
     try:
         # This comes first: no later `sweep launch` passes on a job whose folder exists.
         folders = [Job.from_command(command, folder_of).write() for command in commands]
-        run_jobs(folders, launcher, JOB_FUNCTION)
+        run_jobs(folders, launcher)
     except (InputError, RunError) as error:
         print(f"domainbed-csvpt: {error}", file=sys.stderr)
         if folders:

@@ -3,12 +3,12 @@
 import sys
 from importlib import import_module
 
-from ..methods import METHODS
+from ..methods.registry import methods
 
 
 def is_ours(name: str) -> bool:
     """False too for a name of ours that the user's fork has defined for itself."""
-    if name not in METHODS:
+    if name not in methods():
         return False
     algorithms = import_module("domainbed.algorithms")
     return getattr(getattr(algorithms, name, None), "csvpt_name", None) == name

@@ -8,7 +8,7 @@ import torch
 from domainbed import networks
 from torch import Tensor, nn
 
-from ..tower import Tower
+from ..model.tower import Tower
 from .settings import check_rgb, resolve, uses_our_backbone
 
 

@@ -10,13 +10,14 @@ from typing import Any
 from domainbed import algorithms, datasets
 from domainbed.scripts import sweep as stock_sweep
 
-from ..config import ALGORITHM_KEY, Settings, parse_settings, unknown
+from ..config import ALGORITHM_KEY, unknown
 from ..data.benchmarks import BENCHMARKS
 from ..data.names import find_name
 from ..errors import InputError
-from ..heads import TEXT_METHODS
+from ..methods.base import Method
+from ..methods.registry import all_methods, configure, find_method, setting_owners
 from ..sweep.jobs import Job
-from ..sweep.sweep_file import SweepFile
+from ..sweep.spec import SweepFile
 from .baselines import check_can_fine_tune
 from .named_datasets import folder_of, register_dataset
 from .names import is_ours
@@ -44,8 +45,8 @@ def domain_names(dataset: str) -> list[str]:
 
 
 def _check_names(sweep: SweepFile, data_dir: Path | None) -> None:
-    if federated := [name for name in sweep.algorithms if name in TEXT_METHODS]:
-        raise InputError(f'{federated[0]} is a federated algorithm: it needs kind = "federated"')
+    for name in all_methods().keys() & {*sweep.algorithms}:
+        find_method(name)
     for kind, names, module, listed in (
         ("algorithm", sweep.algorithms, algorithms, algorithms.ALGORITHMS),
         ("dataset", sweep.datasets, datasets, datasets.DATASETS),
@@ -55,12 +56,13 @@ def _check_names(sweep: SweepFile, data_dir: Path | None) -> None:
     if data_dir is None and (stock := [name for name in sweep.datasets if not folder_of(name)]):
         raise InputError(f"give --data-dir, the folder that holds {stock[0]}")
     known = {key for name in sweep.algorithms for key in registry_defaults(name)}
-    known = (known | Settings.model_fields.keys()) - {ALGORITHM_KEY}
+    known = (known | setting_owners().keys()) - {ALGORITHM_KEY}
     for (_, point), algorithm in product(sweep.points(), sweep.algorithms):
         given = point.settings(algorithm)
         if strays := [key for key in given if key not in known]:
             raise InputError(unknown("setting", strays[0], [*known, *SweepFile.model_fields]))
-        parse_settings({k: v for k, v in given.items() if k in Settings.model_fields})
+        own = {key: value for key, value in given.items() if key in setting_owners()}
+        configure(find_method(algorithm) if is_ours(algorithm) else Method, own)
 
 
 def _jobs(sweep: SweepFile, dataset: str, algorithm: str, data: str, out: Path) -> Iterator[Job]:

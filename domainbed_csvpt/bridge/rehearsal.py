@@ -15,9 +15,9 @@ from ..config import ALGORITHM_KEY, CLASSES_KEY, EVAL_BATCH_SIZE
 from ..data.splits import check_splits
 from ..errors import InputError, describe
 from ..hardware import default_device
+from ..methods.registry import find_method
 from ..sweep.jobs import Job
 from ..training.plan import Plan
-from ..words import check_words
 from .feeds import dataset_digest
 from .job import job_hparams, job_plan, open_dataset
 from .settings import resolve, uses_our_backbone
@@ -67,22 +67,23 @@ class Rehearsal:
         return trained * training + checkpoints * scored * scoring
 
     def _try(self, job: Job) -> Trial:
-        name, hparams = job.args["dataset"], job_hparams(job.args)
+        name, hparams = job.args["dataset"], job_hparams(job)
         backbone, settings = resolve(hparams) if uses_our_backbone(hparams) else (None, None)
         # Listing a dataset takes long, and depends on no more than this.
-        kind = settings is None, job.args["algorithm"] == "ZeroShot"  # which has steps of its own
-        key = name, *kind, hparams.get("image_size"), hparams.get("skip_unreadable")
+        key = name, settings is None, hparams.get("image_size"), hparams.get("skip_unreadable")
         if key not in self._opened:
+            # As for a stock algorithm, since a method may change the dataset's number of steps.
+            told = {k: v for k, v in hparams.items() if k != ALGORITHM_KEY}
             try:
                 with redirect_stdout(sys.stderr):
-                    self.datasets[name] = open_dataset(job, told := dict(hparams))
+                    self.datasets[name] = open_dataset(job, told)
                 self._opened[key] = self.datasets[name], told.get(CLASSES_KEY)
             except (OSError, RuntimeError) as error:
                 raise InputError(f"can't read the dataset {name}: {describe(error)}") from error
         dataset, classes = self._opened[key]
         if backbone and settings and classes and ALGORITHM_KEY in hparams:
             hparams[CLASSES_KEY] = classes
-            check_words(backbone, classes, settings)
+            find_method(job.args["algorithm"]).check(backbone, classes, settings)
         if len(dataset) != len(dataset.ENVIRONMENTS):
             raise InputError(
                 f"{name} has {len(dataset.ENVIRONMENTS)} domains, and its folder "

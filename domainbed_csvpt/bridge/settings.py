@@ -8,17 +8,10 @@ from typing import Any
 import numpy as np
 
 from ..backbones import NAME_STARTS, Backbone, shared_backbone
-from ..config import (
-    ALGORITHM_KEY,
-    CLASSES_KEY,
-    DOMAINS_KEY,
-    FINGERPRINT_KEY,
-    REVISION_KEY,
-    Settings,
-    parse_settings,
-    unknown,
-)
+from ..config import ALGORITHM_KEY, FINGERPRINT_KEY, RECORD_KEYS, Settings, unknown
 from ..errors import InputError
+from ..methods.base import Method
+from ..methods.registry import configure, find_method, setting_owners
 
 # Those of our settings that a stock algorithm's run heeds and DomainBed's registry does not give.
 FINE_TUNING_KEYS = {"backbone", "image_size", "precision", "skip_unreadable"}
@@ -43,18 +36,16 @@ def resolve(hparams: dict[str, Any]) -> tuple[Backbone, Settings]:
     """Validate `hparams` and complete it in place, with plain Python values throughout."""
     plain, algorithm = plain_values(hparams), hparams.get(ALGORITHM_KEY)
     inherited = registry_defaults(algorithm) if algorithm else _defaults_of_every_algorithm()
-    own = {}
-    for key, value in plain.items():
-        if key in Settings.model_fields:
-            own[key] = value
-        elif key not in (ALGORITHM_KEY, CLASSES_KEY, DOMAINS_KEY, FINGERPRINT_KEY, REVISION_KEY):
-            _check_inherited(key, value, inherited)
-    settings = parse_settings({k: v for k, v in own.items() if not isinstance(v, Unset)})
+    ours = setting_owners()
+    for key in sorted(plain.keys() - ours.keys() - RECORD_KEYS):
+        _check_inherited(key, plain[key], inherited)
+    given = {k: v for k, v in plain.items() if k in ours and not isinstance(v, Unset)}
+    settings = configure(find_method(algorithm) if algorithm else Method, given)
     _refuse_conflicts(plain, settings, algorithm)
     backbone = shared_backbone(settings.backbone, settings.image_size)
     backbone.check_fingerprint(plain.get(FINGERPRINT_KEY, backbone.fingerprint))
-    settings = backbone.resolve(settings.for_algorithm(algorithm) if algorithm else settings)
-    used = settings.model_dump(include=None if algorithm else FINE_TUNING_KEYS)
+    settings = backbone.resolve(settings)
+    used = settings.recorded() if algorithm else settings.model_dump(include=FINE_TUNING_KEYS)
     hparams.update(plain | used | backbone.identity)
     return backbone, settings
 
@@ -85,7 +76,7 @@ def _defaults_of_every_algorithm() -> dict[str, Any]:
 
 def _check_inherited(key: str, value: object, defaults: Mapping[str, Any]) -> None:
     if key not in defaults:
-        raise InputError(unknown("setting", key, [*Settings.model_fields, *defaults]))
+        raise InputError(unknown("setting", key, [*setting_owners(), *defaults]))
     # DomainBed draws fractions for some settings whose default is a whole number.
     kinds = {bool: "bool", int: "number", float: "number", str: "str"}
     if (kind := kinds.get(type(defaults[key]))) and kinds.get(type(value)) != kind:

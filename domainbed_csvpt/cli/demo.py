@@ -3,13 +3,13 @@
 import os
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Annotated
 
-from ..config import HOLDOUT_FRACTION, Settings
-from ..data.reading import list_data
-from ..data.shapes import draw_shapes
+from typer import Option
+
+from ..config import HOLDOUT_FRACTION
 from ..errors import InputError
-from ..training.fitting import fit_folder
-from ..training.loop import select, validation_accuracy
+from .options import DATA_HELP
 
 _BACKBONE = "hf:facebook/dinov2-small"
 _IMAGE_SIZE = 112
@@ -17,7 +17,15 @@ _BATCH_SIZE = 8
 _STEPS = 50
 
 
-def run_demo(data: Path | None) -> None:
+def demo(
+    data: Annotated[Path | None, Option(help=f"{DATA_HELP} Default: drawn shapes.")] = None,
+) -> None:
+    """Compare LinearProbe and CSVPT on DINOv2-S, with the last domain left out.
+
+    Example: csvpt demo
+    """
+    from ..data.shapes import draw_shapes
+
     with TemporaryDirectory(prefix="csvpt-demo-") as scratch:
         os.environ.setdefault("CSVPT_CACHE", str(Path(scratch, "cache")))
         if data is None:
@@ -27,13 +35,17 @@ def run_demo(data: Path | None) -> None:
 
 
 def _compare(data: Path, scratch: Path) -> None:
+    from ..data.reading import list_data
+    from ..runs.records import select, validation_accuracy
+    from ..training.fitting import fit_folder
+
     domains, classes = list_data(data)
     if len(domains) < 2:
         raise InputError(f"{data} has one domain, and the demo needs another to leave out")
     *sources, test = domains
     fewest = min(len(source.paths) for source in sources)
     batch_size = min(_BATCH_SIZE, fewest - int(fewest * HOLDOUT_FRACTION))
-    settings = Settings(backbone=_BACKBONE, image_size=_IMAGE_SIZE, batch_size=batch_size)
+    settings = {"backbone": _BACKBONE, "image_size": _IMAGE_SIZE, "batch_size": batch_size}
     print(
         f"{_STEPS} steps on {_BACKBONE} at {_IMAGE_SIZE} px, {len(classes)} classes, one seed.\n"
         f"Training on {', '.join(source.name for source in sources)}; testing on {test.name}.",
@@ -41,16 +53,8 @@ def _compare(data: Path, scratch: Path) -> None:
     )
     lines = []
     for algorithm in ("LinearProbe", "CSVPT"):
-        run = fit_folder(
-            data,
-            scratch / algorithm,
-            settings,
-            test_domain=test.name,
-            algorithm=algorithm,
-            steps=_STEPS,
-            checkpoint_freq=_STEPS,
-            seed=0,
-        )
+        counts = {"steps": _STEPS, "checkpoint_freq": _STEPS, "seed": 0}
+        run = fit_folder(data, scratch / algorithm, settings, test.name, algorithm, **counts)
         record = select(run.read_records())
         lines.append(
             f"{algorithm:<12} {record[f'env{len(sources)}_in_acc']:6.1%} on {test.name}"

@@ -2,33 +2,34 @@
 
 import sys
 from pathlib import Path
+from typing import Annotated
 
-from ..config import Settings
-from ..display import text_table, visible
-from ..explain.distances import MEASURES, Distances, heat_map, measure
+from typer import Option
+
 from ..files import write_whole
 from ..plots import figure_suffix
+from .options import Assignments, Data, assigned
 
 
-def print_distances(data: Path, settings: Settings, out: Path | None, *, as_json: bool) -> None:
+def distance(
+    data: Data,
+    out: Annotated[
+        Path | None, Option(metavar="FIGURE.png", help="Also draw a heat map: .png, .pdf or .svg.")
+    ] = None,
+    json: Annotated[bool, Option("--json", help="One JSON object, with both matrices.")] = False,
+    assignments: Assignments = None,
+) -> None:
+    """Print how far apart the domains lie in the backbone's features.
+
+    Example: csvpt distance photos --out distances.png
+    """
+    from ..explain.distances import heat_map, measure
+    from ..methods.base import Method
+    from ..methods.registry import configure, typed
+
     suffix = figure_suffix(out) if out else ""
-    distances = measure(data, settings)
-    show(distances, as_json=as_json)
+    distances = measure(data, configure(Method, typed(assigned(assignments))))
+    distances.show(as_json=json)
     if out:
         write_whole(out, heat_map(distances, suffix))
         print(f"The heat map is {out}", file=sys.stderr)
-
-
-def show(distances: Distances, *, as_json: bool) -> None:
-    for note in distances.notes:
-        print(visible(f"csvpt: {note}"), file=sys.stderr)
-    if as_json:
-        print(distances.as_json())
-        return
-    print(visible(f"{distances.dataset}: {distances.backbone}, {distances.image_size} px"))
-    for key, title in MEASURES.items():
-        rows = [
-            [name, *("none" if value is None else f"{value:.3f}" for value in row)]
-            for name, row in zip(distances.domains, getattr(distances, key), strict=True)
-        ]
-        print(f"\n{title}\n{text_table(['', *distances.domains], rows)}")

@@ -1,23 +1,34 @@
 """`csvpt explain`."""
 
-from collections.abc import Sequence
 from pathlib import Path
+from typing import Annotated
 
-from ..data.decoding import open_image, refusing_truncated_files
+from typer import Argument, Option
+
 from ..display import text_table
 from ..errors import InputError
-from ..explain.figure import columns_for, draw
 from ..files import write_whole
 from ..plots import figure_suffix
-from ..training.loading import load_named
 
 
-def explain_runs(runs: Sequence[Path], paths: Sequence[Path], out: Path) -> None:
+def explain(
+    runs: Annotated[list[Path], Argument(metavar="RUN...", help="Run folders or model.pkl files.")],
+    image: Annotated[list[Path], Option(help="An image to explain. May be repeated.")],
+    out: Annotated[Path, Option(metavar="FIGURE.png", help="A .png, .pdf or .svg file.")],
+) -> None:
+    """Draw where the pretrained backbone and each run look, and the prompts' share of attention.
+
+    Example: csvpt explain vpt csvpt --image dog.jpg --out figure.png
+    """
+    from ..data.decoding import open_image, refusing_truncated_files
+    from ..explain.figure import columns_for, draw
+    from ..runs.loading import load_named
+
     suffix = figure_suffix(out)
-    if any(out.resolve() == path.resolve() for path in paths):
+    if any(out.resolve() == path.resolve() for path in image):
         raise InputError(f"--out {out} would overwrite the image: choose another name")
     with refusing_truncated_files():
-        images = [open_image(str(path)) for path in paths]
+        images = [open_image(str(path)) for path in image]
     models = [load_named(run) for run in runs]
     names = [algorithm for algorithm, _ in models]
     titled = [

@@ -1,21 +1,54 @@
 """`csvpt federate`."""
 
-from pathlib import Path
+from typing import Annotated
 
 from tqdm import tqdm
+from typer import Option
 
-from ..federated.simulation import Simulation
-from ..training.run_folder import RunFolder
-from .summary import print_summary
+from ..config import ROUNDS, ROUNDS_BETWEEN_CHECKPOINTS
+from .options import Assignments, Data, NewRun, assigned
 
 
-def run_simulation(simulation: Simulation, out: Path) -> None:
-    run, task = RunFolder(out), simulation.task
-    with run.claimed():
-        if not simulation.is_done(run):
-            with tqdm(desc=task.algorithm, total=task.rounds, unit="round") as bar:
-                simulation.train(run, lambda rounds_done: bar.update(rounds_done - bar.n))
-            run.mark_done()
+def federate(
+    data: Data,
+    out: NewRun,
+    test_domain: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="A domain to score, which no client holds. May be repeated."),
+    ] = None,
+    algorithm: Annotated[
+        str, Option(help="DiPrompT, PromptFL, FedCLIP, ZeroShot, or a visual one such as CSVPT.")
+    ] = "DiPrompT",
+    rounds: Annotated[int, Option(help="Rounds of training.")] = ROUNDS,
+    checkpoint_freq: Annotated[
+        int, Option(help="Rounds between evaluations.")
+    ] = ROUNDS_BETWEEN_CHECKPOINTS,
+    seed: Annotated[int, Option(help="Seeds the splits, the clients and the training.")] = 0,
+    assignments: Assignments = None,
+) -> None:
+    """Simulate clients that keep their images. Run it again to resume after an interruption.
+
+    Example: csvpt federate photos --out run --test-domain sketch --set n_clients=10
+    """
+    from ..federated.simulation import Simulation
+    from ..methods.registry import typed
+    from ..runs.folder import RunFolder
+    from .summary import print_summary
+
+    counts = {"rounds": rounds, "checkpoint_freq": checkpoint_freq, "seed": seed}
+    given, run = typed(assigned(assignments)), RunFolder(out)
+    simulation = Simulation(
+        data,
+        out,
+        given,
+        test_domains=test_domain or (),
+        algorithm=algorithm,
+        dataset=None,
+        **counts,
+    )
+    with run.claimed(), tqdm(desc=algorithm, total=rounds, unit="round", delay=0.1) as bar:
+        simulation.train(run, lambda rounds_done: bar.update(rounds_done - bar.n))
+        run.mark_done()
     print_summary(run)
     last = run.read_records()[-1]
     print(

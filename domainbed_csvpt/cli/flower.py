@@ -2,9 +2,9 @@
 
 import os
 import sysconfig
-from collections.abc import Sequence
 from importlib.util import find_spec
-from typing import NoReturn
+
+import typer
 
 from ..errors import import_extra
 
@@ -15,7 +15,14 @@ QUIET = {
 }
 
 
-def run_flower(arguments: Sequence[str]) -> NoReturn:
+def flower(context: typer.Context) -> None:
+    """Run Flower with its telemetry, update check and package installs off.
+
+    `server ...` is flower-superlink, `client ...` is flower-supernode, and all else goes to flwr.
+
+    Example: csvpt flower client --superlink server:8000 --node-config 'data="photos"'
+    """
+    arguments = context.args
     if find_spec("flwr") is None:
         import_extra("flwr", "flwr")
     command = ["flwr", *arguments]

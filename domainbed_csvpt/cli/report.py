@@ -1,95 +1,40 @@
 """`csvpt report`."""
 
-import sys
-from collections.abc import Callable, Sequence
-from functools import partial
-from importlib import import_module
 from pathlib import Path
+from typing import Annotated
 
-from pydantic import TypeAdapter, ValidationError
+from typer import Argument, Option
 
-from ..bridge.checkout import find_checkout, make_importable
-from ..config import unknown
-from ..display import visible
 from ..errors import InputError
-from ..explain.distances import FILE_ENDING, Distances
-from ..files import write_whole
-from ..report.contents import Report, build_report
-from ..report.documents import as_latex, as_markdown, as_text
-from ..report.figures import draw_figures
-from ..report.lines import as_csv, as_json
-from ..report.page import as_html
-from .distance import show
-
-_FILES = {"markdown": "md", "latex": "tex", "csv": "csv", "json": "jsonl", "html": "html"}
 
 
-def print_report(
-    sweep: Path,
-    form: str,
-    out: Path | None,
-    *,
-    rules: Sequence[str],
-    compare: tuple[str, str] | None,
-    details: bool,
+def report(
+    sweep: Annotated[Path, Argument(help="A sweep's folder, ours or DomainBed's, or one run.")],
+    form: Annotated[
+        str, Option("--format", help="text, markdown, latex, csv, json or html.")
+    ] = "text",
+    json: Annotated[bool, Option("--json", help="The same as --format json.")] = False,
+    out: Annotated[
+        Path | None, Option(metavar="FOLDER", help="Also write every format and figure there.")
+    ] = None,
+    selection: Annotated[
+        list[str] | None,
+        Option(help="Only training-domain, test-domain, oracle, leave-one-out or seen-domains."),
+    ] = None,
+    compare: Annotated[
+        tuple[str, str] | None, Option(metavar="A B", help="Two algorithms. Default: CSVPT VPT.")
+    ] = None,
+    details: Annotated[
+        bool, Option("--details", help="Print each cell's settings, step and model folder.")
+    ] = False,
 ) -> None:
-    if form not in ("text", *_FILES):
-        raise InputError(unknown("format", form, ["text", *_FILES]))
-    if out is not None and (
-        out.is_file() or out.suffix.lstrip(".") in ("png", "pdf", *_FILES.values())
-    ):
-        raise InputError(f"--out takes a folder for all the files. For one: --format NAME > {out}")
-    if stored := sorted(sweep.glob(f"*{FILE_ENDING}")):
-        _print_distances(stored, form, out)
-        return
-    report = build_report(sweep, rules=rules, compare=compare, stock_names=_stock_names)
-    if form in ("json", "csv", "latex") or not report.scores:
-        for run in report.left_out:
-            print(visible(f"Left out: {run.folder}: {run.reason}"), file=sys.stderr)
-    if not report.scores:
-        raise InputError(
-            f"{sweep} has no finished runs that {' or '.join(rules) or 'any'} selection can score"
-        )
-    figures = draw_figures(report) if out or form == "html" else {}
-    writers: dict[str, Callable[[Report], str]] = {
-        "text": partial(as_text, details=details),
-        "markdown": as_markdown,
-        "latex": as_latex,
-        "csv": as_csv,
-        "json": as_json,
-        "html": partial(as_html, figures=figures),
-    }
-    print(writers[form](report), end="")
-    if out is not None:
-        files = {
-            # The byte-order mark tells a spreadsheet that the file is UTF-8.
-            f"report.{suffix}": writers[name](report).encode(
-                "utf-8-sig" if name == "csv" else "utf-8", "replace"
-            )
-            for name, suffix in _FILES.items()
-        }
-        out.mkdir(parents=True, exist_ok=True)
-        for name, content in (files | figures).items():
-            write_whole(out / name, content)
-        print(f"Wrote {', '.join(files | figures)} in {out}", file=sys.stderr)
+    """Print a sweep's accuracies under each selection rule, and paired differences.
 
+    Example: csvpt report table-3 --out table-3-report
+    """
+    if json and form not in ("text", "json"):
+        raise InputError(f"--json and --format {form} are two formats: choose one")
+    from ..report.output import print_report
 
-def _print_distances(files: Sequence[Path], form: str, out: Path | None) -> None:
-    if out or form not in ("text", "json"):
-        raise InputError(f"distances are shown as text or json; {files[0].parent} has the heat map")
-    for file in files:
-        try:
-            distances = TypeAdapter(Distances).validate_json(file.read_bytes())
-        except ValidationError as error:
-            raise InputError(f"{file} is damaged: {error.errors()[0]['msg']}") from error
-        show(distances, as_json=form == "json")
-
-
-def _stock_names(dataset: str) -> Sequence[str]:
-    if find_checkout() is None:
-        return ()
-    make_importable()
-    try:
-        return vars(import_module("domainbed.datasets"))[dataset].ENVIRONMENTS or ()
-    except (ImportError, KeyError, InputError):
-        return ()
+    form = "json" if json else form
+    print_report(sweep, form, out, rules=selection or (), compare=compare, details=details)

@@ -3,9 +3,9 @@
 import json
 
 from ..display import text_table, visible
+from ..runs.folder import DESCRIPTION, RunFolder
+from ..runs.records import select, validation_accuracy
 from ..training.confusion import PICTURE, read_confusion
-from ..training.loop import select, validation_accuracy
-from ..training.run_folder import DESCRIPTION, RunFolder
 
 
 def print_summary(run: RunFolder) -> None:

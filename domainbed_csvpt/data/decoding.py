@@ -3,12 +3,12 @@
 import io
 import warnings
 from contextlib import AbstractContextManager
-from unittest.mock import patch
 
 import numpy as np
 from PIL import Image, ImageCms, ImageFile, ImageOps, UnidentifiedImageError
 
 from ..errors import InputError
+from ..swapping import swapped
 
 # The largest pixel-shift photographs have about 400 million. Pillow's own limit refuses a phone's.
 MAX_PIXELS = 500_000_000
@@ -22,7 +22,7 @@ _TOO_LARGE = f"it has more than {MAX_PIXELS // 10**6} million pixels"
 
 def refusing_truncated_files() -> AbstractContextManager[object]:
     """DomainBed has Pillow fill a cut-off file up with grey, in the whole process."""
-    return patch.object(ImageFile, "LOAD_TRUNCATED_IMAGES", False)
+    return swapped(ImageFile, "LOAD_TRUNCATED_IMAGES", False)
 
 
 def open_image(path: str, as_domainbed: bool = False, *, glance: bool = False) -> Image.Image:

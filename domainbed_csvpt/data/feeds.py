@@ -36,6 +36,10 @@ def in_batches(indices: Indices, size: int = EVAL_BATCH_SIZE) -> list[Indices]:
     return np.split(indices, range(size, len(indices), size))
 
 
+def plain_requests(domain: int, images: Indices, size: int = EVAL_BATCH_SIZE) -> list[Request]:
+    return [Request([(domain, part)], False, (0,)) for part in in_batches(images, size)]
+
+
 class Feed(Protocol):
     device: torch.device
     sizes: dict[str, int]  # by the domains' names, in their order
@@ -112,8 +116,7 @@ class DatasetFeed:
         self.digest = "-".join(map(str, self.sizes.values()))
 
     def labels(self, domain: int) -> Indices:
-        parts = in_batches(np.arange(len(self.datasets[domain])))
-        everything = [Request([(domain, part)], False, (0,)) for part in parts]
+        everything = plain_requests(domain, np.arange(len(self.datasets[domain])))
         return torch.cat([labels for _, labels in self.batches(everything)]).cpu().numpy()
 
     def batches(self, requests: Iterable[Request]) -> Iterator[Batch]:

@@ -10,8 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 from unicodedata import normalize
 
-from ..display import read_text
 from ..errors import InputError
+from ..files import read_text
 from .domains import Domain, label_by_name
 
 _COLUMNS = ("path", "label", "domain")

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..attention import AttentionChanges
 from ..backbones import Backbone
-from ..encoder import InputAdapter, use_fast_layers
-from ..prompts import Prompts
+from ..model.adapters import AttentionChanges
+from ..model.encoder import InputAdapter, use_fast_layers
+from ..model.prompts import Prompts
 
 
 @dataclass(frozen=True)

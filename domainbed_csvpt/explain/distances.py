@@ -16,11 +16,11 @@ from ..config import Settings
 from ..data.domains import sizes_of
 from ..data.reading import list_data, readable
 from ..data.splits import Indices
-from ..display import visible
+from ..display import notify, text_table, visible
 from ..errors import InputError
 from ..hardware import default_device
 from ..plots import new_figure, render
-from ..training.features import Features
+from ..training.activations import Features
 
 Matrix = list[list[float | None]]  # None where two domains share no class
 
@@ -43,6 +43,20 @@ class Distances:
 
     def as_json(self) -> str:
         return json.dumps(asdict(self))
+
+    def show(self, *, as_json: bool) -> None:
+        for note in self.notes:
+            notify(note)
+        if as_json:
+            print(self.as_json())
+            return
+        print(visible(f"{self.dataset}: {self.backbone}, {self.image_size} px"))
+        for key, title in MEASURES.items():
+            rows = [
+                [name, *("none" if value is None else f"{value:.3f}" for value in row)]
+                for name, row in zip(self.domains, getattr(self, key), strict=True)
+            ]
+            print(f"\n{title}\n{text_table(['', *self.domains], rows)}")
 
 
 def measure(data: Path, settings: Settings, dataset: str | None = None) -> Distances:

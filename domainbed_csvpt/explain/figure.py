@@ -13,7 +13,7 @@ from torch import Tensor
 from ..backbones import Backbone
 from ..data.images import normalise, plain_pixels, to_floats
 from ..display import visible
-from ..model import Classifier
+from ..model.classifier import Classifier
 from ..plots import new_figure, render
 from .attention import Attention, attention_of
 

@@ -1,19 +1,18 @@
 """A client's part of a round, and its scoring, wherever it runs."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from ..data.feeds import Feed, Request, in_batches
+from ..data.domains import Domain
+from ..data.feeds import Feed, ImageFeed, Request, plain_requests
 from ..data.splits import Indices, seed_hash
-from ..heads import federated_head
-from ..training.loop import accuracy
-from .methods import find_steps
-from .methods.visual import method_of
-from .task import Task, Tensors, Update
+from ..methods.rounds import Task, Tensors, Update
+from ..runs.predictions import Predictions
+from ..training.activations import FeatureFeed
+from ..training.evaluate import predictions
 
 
 class Turn(NamedTuple):
@@ -36,36 +35,23 @@ def take_turn(
     requests = list(_requests(task, feed, rows, (task.seed, round_, number)))
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed_hash(task.seed, round_, number))
-        step = find_steps(task.algorithm).client_step
-        local = step(task, shared, private, feed.batches(requests), round_)
+        local = task.steps.client_step(task, shared, private, feed.batches(requests), round_)
     update = Update(local.tensors, len(rows), float(torch.stack(local.losses).mean()))
     domains = np.concatenate([np.full_like(part, d) for r in requests for d, part in r.parts])
     choices = torch.cat(list(local.choices)).cpu().numpy() if local.choices else domains[:0]
     return Turn(update, local.private, domains, choices)
 
 
-def scorer(task: Task, feed: Feed, stored: Tensors) -> Callable[[int, Indices], float]:
-    """Gives the accuracy of the model `stored` on some images of a domain."""
-    predict = _predictor(task, stored)
-
-    def score(domain: int, images: Indices) -> float:
-        requests = (Request([(domain, part)], False, ()) for part in in_batches(images))
-        return accuracy(predict, feed.batches(requests))
-
-    return score
+def feed_of(task: Task, domains: Sequence[Domain]) -> Feed:
+    images = ImageFeed(domains, task.backbone.image_size, task.device)
+    return (
+        FeatureFeed(images, task.backbone, task.settings) if task.kind.takes_features() else images
+    )
 
 
-def _predictor(task: Task, stored: Tensors) -> Callable[[Tensor], Tensor]:
-    if find_steps(task.algorithm).reads_images:
-        model = method_of(task).model
-        model.load_state_dict(stored)
-        return model.eval()
-    tensors = {k.removeprefix("head."): v for k, v in stored.items() if k.startswith("head.")}
-    n_domains = len(task.settings.domain_words)
-    n_classes, n_features = tensors["weight"].shape
-    head = federated_head(task.algorithm, n_features, n_classes, n_domains)
-    head.load_state_dict(tensors)
-    return head.to(task.device)
+def score(task: Task, feed: Feed, stored: Tensors, domain: int, images: Indices) -> Predictions:
+    predict = task.method_with(stored).eval().predict
+    return predictions(predict, feed.batches(plain_requests(domain, images)))
 
 
 def _requests(task: Task, feed: Feed, rows: Indices, seed: tuple[int, ...]) -> Iterator[Request]:

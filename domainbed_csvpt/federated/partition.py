@@ -4,15 +4,15 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from ..config import FederatedSettings
 from ..data.splits import Indices
 from ..errors import InputError
+from ..methods.rounds import ClientSettings
 
 
 def partition(
     pools: Mapping[int, Indices],
     labels: Callable[[int], Indices],
-    settings: FederatedSettings,
+    settings: ClientSettings,
     seed: int,
 ) -> list[Indices]:
     """Each domain's images, in random order -> each client's, as rows of (domain, image)."""
@@ -34,7 +34,7 @@ def partition(
     return clients
 
 
-def check_clients(sizes: list[int], settings: FederatedSettings) -> None:
+def check_clients(sizes: list[int], settings: ClientSettings) -> None:
     """`sizes` are the source domains' numbers of training images."""
     least = 1 if settings.client_split == "mixed" else len(sizes)
     if not least <= settings.n_clients <= sum(sizes):

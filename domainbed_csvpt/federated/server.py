@@ -1,6 +1,5 @@
 """The server's loop over rounds, for simulated clients and for real ones."""
 
-import json
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -9,16 +8,15 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from ..config import CLASSES_KEY, DOMAINS_KEY
+from ..config import DOMAINS_KEY
 from ..display import notify
 from ..errors import RunError
-from ..training.loop import check_same_run, select
-from ..training.run_folder import Record, RunFolder
-from .methods import find_steps
-from .task import KEPT, Task, Tensors, Update
+from ..methods.rounds import SERVER_ONLY, Task, Tensors, Update
+from ..runs.folder import Record, RunFolder
+from ..runs.records import History
 
 _MOST_EMPTY_ROUNDS = 5  # in a row
-_SAVED = ("header", "state", "round", "empty_rounds", "records", "pending", "best")
+_SAVED = ("state", "round", "empty_rounds", "pending")
 
 
 class Clients(Protocol):
@@ -44,47 +42,41 @@ class Server:
     """
 
     def __init__(self, task: Task, clients: Clients, run: RunFolder, header: Record) -> None:
-        self.task, self.clients, self.run = task, clients, run
-        self.steps, self.header = find_steps(task.algorithm), json.loads(json.dumps(header))
+        self.task, self.clients, self.history = task, clients, History(run, header)
         self.state = first_state(task)
         self.round = self.empty_rounds = 0
-        self.records: list[Record] = []
         self.pending: list[dict[str, Any]] = []  # of the rounds since the last record
-        self.best: Tensors = {}
-        if checkpoint := run.read_checkpoint():
-            check_same_run(checkpoint.get("header") or checkpoint["records"][0], self.header, run)
+        if checkpoint := self.history.resume([*_SAVED, "header", "private"]):
             for name in _SAVED:
                 setattr(self, name, checkpoint[name])
             clients.private = checkpoint["private"]
-            self._write_records()
 
-    def train(self, on_round: Callable[[int], object] = lambda rounds_done: None) -> None:
-        frequency = self.header["args"]["checkpoint_freq"]
+    def train(self, on_round: Callable[[int], object], until: int | None = None) -> bool:
+        """Go on to a record at or after round `until`, or else to the end, and then be True."""
+        header = self.history.header
         while self.round < self.task.rounds:
             self._take_round()
             self.round += 1
-            if self.round % frequency == 0 or self.round == self.task.rounds:
+            if (
+                self.round % header["args"]["checkpoint_freq"] == 0
+                or self.round == self.task.rounds
+            ):
                 self._score()
             saved = {name: getattr(self, name) for name in _SAVED}
-            self.run.write_checkpoint(saved | {"private": self.clients.private})
-            self._write_records()
+            self.history.save(saved | {"header": header, "private": self.clients.private})
             on_round(self.round)
-        hparams = self.header["hparams"]
-        self.run.write_model(
-            self.best,
-            select(self.records),
-            classes=hparams[CLASSES_KEY],
-            domains=hparams[DOMAINS_KEY],
-            settings=self.task.settings,
-            identity=self.task.backbone.identity,
-        )
+            if until is not None and until < self.round < self.task.rounds and not self.pending:
+                return False
+        domains = header["hparams"][DOMAINS_KEY]
+        self.history.store_best(self.task.method, self.task.settings, domains)
+        return True
 
     def _take_round(self) -> None:
         began, names = time.perf_counter(), self.clients.names
         count = min(self.task.settings.clients_per_round, len(names))
         random = np.random.default_rng((self.task.seed, self.round))
         chosen = sorted(random.choice(len(names), count, replace=False).tolist())
-        shared = {name: x for name, x in self.state.items() if not name.startswith(KEPT)}
+        shared = {name: x for name, x in self.state.items() if not name.startswith(SERVER_ONLY)}
         replies = self.clients.train(self.round, chosen, shared)
         updates, left_out = [], []
         for number in chosen:
@@ -102,7 +94,7 @@ class Server:
             **self.clients.measures(),
         }
         if updates:
-            self.state = self.steps.server_step(self.task, self.state, updates, self.round)
+            self.state = self.task.steps.server_step(self.task, self.state, updates, self.round)
             measures["loss"] = float(np.mean([update.loss for update in updates]))
         self.empty_rounds = 0 if updates else self.empty_rounds + 1
         if self.empty_rounds >= min(_MOST_EMPTY_ROUNDS, self.task.rounds):
@@ -113,29 +105,22 @@ class Server:
         self.pending.append(measures | {"step_time": time.perf_counter() - began})
 
     def _score(self) -> None:
-        stored = self.steps.stored(self.task, self.state)
-        record: Record = {"step": self.round - 1, **self.clients.score(stored), **self.header}
+        stored = self.task.steps.stored(self.task, self.state)
+        record: Record = {"step": self.round - 1, **self.clients.score(stored)}
         record["left_out"] = [fault for round_ in self.pending for fault in round_.pop("left_out")]
         for name in {name for round_ in self.pending for name in round_}:
             record[name] = float(np.mean([r[name] for r in self.pending if name in r]))
-        self.records.append(record)
+        self.history.add(record, stored)
         self.pending = []
-        if select(self.records) is record:
-            self.best = stored
-
-    def _write_records(self) -> None:
-        if self.records:
-            self.run.write_records(self.records)
 
 
 def first_state(task: Task) -> Tensors:
     """It also raises what is wrong with the task's words or text tower."""
-    steps = find_steps(task.algorithm)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(task.seed)
-        task.visual = None  # its first values are drawn here
-        state = steps.start(task)
-    steps.stored(task, state)
+        vars(task).pop("method", None)  # its first values are drawn here
+        state = task.steps.start(task)
+    task.steps.stored(task, state)
     return state
 
 

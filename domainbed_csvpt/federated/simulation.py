@@ -1,112 +1,86 @@
 """All the clients in one process, taking turns."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ..config import HOLDOUT_FRACTION, FederatedSettings
-from ..data.domains import Domain, digest, sizes_of
-from ..data.feeds import Feed, ImageFeed
-from ..data.names import find_name
-from ..data.reading import check_outside, list_data, readable
-from ..data.splits import check_splits, check_test_domains, split_domain
+from ..config import HOLDOUT_FRACTION
+from ..data.domains import Domain
+from ..data.splits import split_domain
 from ..display import notify
-from ..training.features import FeatureFeed
-from ..training.fitting import check_counts, leaks
-from ..training.loop import check_same_run
-from ..training.run_folder import Record, RunFolder
-from ..words import as_words
-from .client import Turn, scorer, take_turn
-from .methods import find_steps
+from ..methods.registry import configure, find_method
+from ..methods.rounds import Task, Tensors, Update
+from ..model.words import as_words
+from ..runs.folder import RunFolder
+from ..runs.records import is_finished
+from ..training.prepare import prepare
+from .client import Turn, feed_of, score, take_turn
 from .partition import check_clients, partition
-from .preparing import header_of, make_task
+from .preparing import federated_header, make_task
 from .server import Server
-from .task import Task, Tensors, Update
 
 
-@dataclass(frozen=True)
 class Simulation:
     """A run that has been checked, and has done no long work yet."""
 
-    task: Task
-    domains: Sequence[Domain]
-    header: Record
-    notes: Sequence[str]
+    def __init__(
+        self,
+        source: Path,
+        out: Path,
+        given: Mapping[str, Any],
+        *,
+        test_domains: Sequence[str],
+        algorithm: str,
+        rounds: int,
+        checkpoint_freq: int,
+        seed: int,
+        dataset: str | None = None,
+    ) -> None:
+        configure(find_method(algorithm, federated=True), given, federated=True)
+        data = prepare(
+            source, out, test_domains, rounds=rounds, checkpoint_freq=checkpoint_freq, seed=seed
+        )
+        sources = [name for i, name in enumerate(data.names) if i not in data.tests]
+        self.task = make_task(algorithm, data.classes, given, sources, rounds=rounds, seed=seed)
+        self.data = data = data.checked(self.task.settings.skip_unreadable, 1)
+        training = {
+            d.name: len(d.paths) - int(len(d.paths) * HOLDOUT_FRACTION) for d in data.domains
+        }
+        check_clients([training[name] for name in sources], self.task.settings)
+        args = data.args(out) | ({"dataset": dataset} if dataset else {})
+        args |= {
+            "checkpoint_freq": checkpoint_freq,
+            "smallest_training_split": min(training.values()),
+        }
+        self.header = federated_header(self.task, given, data.names, **args)
 
-    def train(self, run: RunFolder, on_round: Callable[[int], object]) -> None:
+    def train(
+        self, run: RunFolder, on_round: Callable[[int], object], until: int | None = None
+    ) -> bool:
         """The caller must have claimed `run`, and marks it done."""
-        run.refuse_foreign()
-        for note in self.notes:
+        if is_finished(run, self.header):
+            return True
+        for note in self.data.notes:
             notify(note)
-        clients = SimulatedClients(self.task, self.domains, self.header["args"]["test_envs"])
-        Server(self.task, clients, run, self.header).train(on_round)
-
-    def is_done(self, run: RunFolder) -> bool:
-        if run.is_done:
-            check_same_run(run.read_records()[0], self.header, run)
-        return run.is_done
-
-
-def prepare(
-    data: Path,
-    out: Path,
-    settings: FederatedSettings,
-    *,
-    test_domains: Sequence[str],
-    algorithm: str,
-    rounds: int,
-    checkpoint_freq: int,
-    seed: int,
-    dataset: str | None = None,
-) -> Simulation:
-    find_steps(algorithm)
-    check_counts(
-        {"rounds": (rounds, 1), "checkpoint_freq": (checkpoint_freq, 1), "seed": (seed, 0)}
-    )
-    domains, classes = list_data(data)
-    names = [domain.name for domain in domains]
-    tests = sorted({find_name("test domain", name, names) for name in test_domains})
-    check_test_domains(tests, len(domains))
-    check_outside(out, data)
-    sources = [name for i, name in enumerate(names) if i not in tests]
-    task = make_task(algorithm, classes, settings, sources, rounds=rounds, seed=seed)
-    domains, notes = readable(domains, classes, settings.skip_unreadable)
-    check_splits(sizes_of(domains), HOLDOUT_FRACTION, tests, 1)
-    training = {name: n - int(n * HOLDOUT_FRACTION) for name, n in sizes_of(domains).items()}
-    check_clients([training[name] for name in sources], settings)
-    args: dict[str, Any] = {
-        "checkpoint_freq": checkpoint_freq,
-        "test_envs": tests,
-        "dataset": dataset or data.resolve().name,
-        "data_dir": str(data.parent),
-        "data_digest": digest(domains),
-        "smallest_training_split": min(training.values()),
-        "output_dir": str(out),
-    }
-    return Simulation(
-        task, domains, header_of(task, settings, names, args), [*notes, *leaks(domains)]
-    )
+        clients = SimulatedClients(self.task, self.data.domains, self.data.tests)
+        return Server(self.task, clients, run, self.header).train(on_round, until)
 
 
 class SimulatedClients:
     def __init__(self, task: Task, domains: Sequence[Domain], tests: Sequence[int]) -> None:
-        self._task, self._tests = task, tests
-        images = ImageFeed(domains, task.backbone.image_size, task.device)
-        self._feed: Feed = images
-        if not find_steps(task.algorithm).reads_images:
-            self._feed = FeatureFeed(images, task.backbone, task.settings)
+        self._task, self._tests, self._feed = task, tests, feed_of(task, domains)
         self._splits = [
             split_domain(len(domain.paths), i, task.seed, HOLDOUT_FRACTION, i in tests)
             for i, domain in enumerate(domains)
         ]
         pools = {i: split.inner for i, split in enumerate(self._splits) if i not in tests}
-        self._rows = partition(pools, images.labels, task.settings, task.seed)
+        self._rows = partition(pools, self._feed.labels, task.settings, task.seed)
         self._sources = np.array(list(pools))
         # A choice is right or wrong only where each domain prompt stands for a source domain.
-        self._judged = task.settings.domain_words == [as_words(domains[i].name) for i in pools]
+        words = getattr(task.settings, "domain_words", None)
+        self._judged = words == [as_words(domains[i].name) for i in pools]
         self._turns: dict[int, Turn] = {}
         self.names: Sequence[str] = [str(number) for number in range(len(self._rows))]
         self.private: dict[int, Tensors] = {}
@@ -122,9 +96,9 @@ class SimulatedClients:
         return {n: turn.update for n, turn in self._turns.items()}
 
     def score(self, stored: Tensors) -> dict[str, float]:
-        score = scorer(self._task, self._feed, stored)
-        scores = {f"env{i}_out_acc": score(i, split.outer) for i, split in enumerate(self._splits)}
-        return scores | {f"env{i}_in_acc": score(i, self._splits[i].inner) for i in self._tests}
+        parts = {f"env{i}_out_acc": (i, split.outer) for i, split in enumerate(self._splits)}
+        parts |= {f"env{i}_in_acc": (i, self._splits[i].inner) for i in self._tests}
+        return {k: score(self._task, self._feed, stored, *p).accuracy() for k, p in parts.items()}
 
     def measures(self) -> dict[str, float]:
         if not self._judged:

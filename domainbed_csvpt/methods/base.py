@@ -1,16 +1,20 @@
-"""What every method shares: cross-entropy, Adam and loss scaling."""
+"""What a method declares, and what all of them share: cross-entropy, Adam and loss scaling."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any, Protocol
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from .. import config
 from ..backbones import Backbone
-from ..config import Settings
 from ..hardware import resolve_precision
-from ..model import Classifier
+from ..model.classifier import Classifier
+from ..model.words import check_words
+
+if TYPE_CHECKING:
+    from .rounds import Steps
 
 Minibatches = Sequence[tuple[Tensor, Tensor]]
 
@@ -29,11 +33,28 @@ class Sources(Protocol):
 
 
 class Method(nn.Module):
-    """DomainBed's two-method protocol. Losses stay tensors, so that no step waits on the device."""
+    """A way to train a classifier on a pretrained backbone. Its class's name is what users type.
 
-    def __init__(self, model: Classifier, backbone: Backbone, settings: Settings) -> None:
+    It has DomainBed's two-method protocol. Losses stay tensors, so no step waits on the device.
+    """
+
+    Settings: ClassVar[type[config.Settings]] = config.Settings
+    defaults: ClassVar[Mapping[str, Any]] = {}  # in place of those of `Settings`
+    fixed: ClassVar[Mapping[str, Any]] = {}  # whatever is given
+    # The paper searches the learning rate and nothing else.
+    search: ClassVar[Mapping[str, Any]] = {"lr": {"log_uniform": [1e-4, 1e-2]}}
+    # "features": stored ones stand in for unaugmented images. "text": the same, and the class
+    # names are read. "pixels": always images. "vit": images, and a ViT that we can take apart.
+    needs: ClassVar[Literal["features", "text", "pixels", "vit"]] = "pixels"
+    baselines: ClassVar[Sequence[str]] = ()  # a report pairs it with these
+    default_steps: ClassVar[int | None] = None  # of a job, where that is not the dataset's number
+    centralised: ClassVar[bool] = True
+    federated: ClassVar["Steps | None"] = None
+
+    def __init__(self, backbone: Backbone, classes: Sequence[str], settings: Any) -> None:
         super().__init__()
-        self.model, self.backbone, self.settings = model, backbone, settings
+        self.backbone, self.settings = backbone, settings
+        self.model = self.make_model(classes)
         self.optimizer = torch.optim.Adam(
             self.parameter_groups(),
             lr=settings.lr,
@@ -41,6 +62,45 @@ class Method(nn.Module):
             fused=not settings.reference,
         )
         self.scaler: torch.amp.GradScaler | None = None
+
+    @classmethod
+    def for_new_run(cls, backbone: Backbone, classes: Sequence[str], settings: Any) -> Self:
+        method = cls(backbone, classes, settings)
+        method.begin()
+        return method
+
+    @classmethod
+    def takes_features(cls) -> bool:
+        return cls.needs in ("features", "text")
+
+    @classmethod
+    def reads_text(cls, backbone: Backbone, classes: Sequence[str], settings: Any) -> bool:
+        return cls.needs == "text"
+
+    @classmethod
+    def check(cls, backbone: Backbone, classes: Sequence[str], settings: Any) -> None:
+        """Raise now what a run would begin with, before any image is read."""
+        if cls.needs == "vit":
+            backbone.require_vit()
+        if cls.reads_text(backbone, classes, settings):
+            check_words(backbone, classes, settings)
+
+    @classmethod
+    def conditions(cls, hparams: Mapping[str, Any]) -> dict[str, Any]:
+        """What sets a run apart in a report, beyond its settings."""
+        return {}
+
+    def make_model(self, classes: Sequence[str]) -> Classifier:
+        """All that is stored, and all that predicts."""
+        head = self.make_head(self.backbone.n_features, len(classes))
+        return Classifier(self.backbone, classes, self.settings, head)
+
+    def make_head(self, n_features: int, n_classes: int) -> nn.Module:
+        """Features, [B, n_features] -> logits."""
+        head = nn.Linear(n_features, n_classes)
+        nn.init.zeros_(head.weight)
+        nn.init.zeros_(head.bias)
+        return head
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         return [{"params": list(self.model.parameters())}]
@@ -51,8 +111,12 @@ class Method(nn.Module):
     def study(self, sources: Sources) -> None:
         """Our loop calls this before a new run's first step. Stock `train` does not."""
 
+    def features(self, x: Tensor) -> Tensor:
+        """`x` is images or, where the method's `needs` allow, their stored features."""
+        return x if x.ndim == 2 else self.model.features(x)
+
     def predict(self, x: Tensor) -> Tensor:
-        return self.model(x)
+        return self.model.head(self.features(x))
 
     def losses(self, x: Tensor, y: Tensor) -> dict[str, Tensor]:
         """`loss`, which is minimised, and any parts of it that are worth recording."""

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..heads import CosineHead
+from ..model.heads import CosineHead
 
 _IMAGES_A_CLASS = 16
 _MOST_STEPS = 100

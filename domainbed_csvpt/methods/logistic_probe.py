@@ -1,7 +1,8 @@
 """The converged probe: logistic regression on unit features of unaugmented images."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,9 +10,8 @@ from torch.nn import functional as F
 
 from ..backbones import Backbone
 from ..config import Settings
-from ..heads import UnitLinear
-from .base import Minibatches, Sources, joined
-from .linear_probe import LinearProbe
+from ..model.heads import UnitLinear
+from .base import Method, Minibatches, Sources, joined
 from .logistic import solutions
 
 STRENGTHS = (1e-2, 1e-3, 1e-4, 1e-5)
@@ -19,20 +19,32 @@ _STRENGTH_UNJUDGED = 1e-4  # where too few images were given to hold any out
 _HOLD_OUT_EVERY = 5
 
 
-class LogisticProbe(LinearProbe):
+class LogisticProbe(Method):
     """Our loop shows it the whole splits. Under another, it gathers the minibatches' images."""
+
+    fixed = {"data_augmentation": False}
+    needs = "features"
+    baselines = ["ZeroShot"]
+    default_steps = 1
 
     def __init__(self, backbone: Backbone, classes: Sequence[str], settings: Settings) -> None:
         super().__init__(backbone, classes, settings)
-        self.model.head = UnitLinear(backbone.n_features, len(classes))
         self.strength: float | None = None  # set once it has seen the whole splits
         self._gathered: dict[bytes, tuple[Tensor, Tensor]] = {}  # by each image's digest
         self._is_solved = True
         self.register_state_dict_pre_hook(_before_storing)
 
+    @classmethod
+    def conditions(cls, hparams: Mapping[str, Any]) -> dict[str, Any]:
+        return {"fitted_on": "all images" if hparams.get("total_steps") else "minibatches"}
+
+    def make_head(self, n_features: int, n_classes: int) -> UnitLinear:
+        return UnitLinear(n_features, n_classes)
+
+    @torch.no_grad()
     def study(self, sources: Sources) -> None:
         training, validation = (
-            [joined([(self._features(x), y) for x, y in domain]) for domain in split]
+            [joined([(self.features(x), y) for x, y in domain]) for domain in split]
             for split in (sources.training(), sources.validation())
         )
         self.strength = self._solve(joined(training), validation, STRENGTHS)
@@ -48,7 +60,7 @@ class LogisticProbe(LinearProbe):
             for image, label in zip(x.cpu().numpy(), y.tolist(), strict=True)
         ]
         if new := list({k: i for i, k in enumerate(keys) if k not in self._gathered}.values()):
-            pairs = zip(self._features(x[new]).split(1), y[new].split(1), strict=True)
+            pairs = zip(self.features(x[new]).split(1), y[new].split(1), strict=True)
             self._gathered.update(zip((keys[i] for i in new), pairs, strict=True))
             self._is_solved = False
         features, labels = joined([self._gathered[key] for key in keys])
@@ -89,10 +101,6 @@ class LogisticProbe(LinearProbe):
                 best = score, strength, state
         head.load_state_dict(best[2])
         return best[1]
-
-    @torch.no_grad()
-    def _features(self, x: Tensor) -> Tensor:
-        return x if x.ndim == 2 else self.model.features(x)
 
 
 def _before_storing(probe: LogisticProbe, *_: object) -> None:

@@ -6,14 +6,15 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..backbones import Backbone
 from ..backbones.families import inspect_vit
 from ..config import Settings
-from ..model import TunedClassifier
-from ..tower import Tower
+from ..model.classifier import TunedClassifier
+from ..model.tower import Tower
 from .base import Method
 
 _FIRST_VARIANCE = 0.1
@@ -36,14 +37,27 @@ def tapped_blocks(depth: int) -> list[int]:
     return sorted({math.ceil(depth * quarter / 4) for quarter in (1, 2, 3, 4)})
 
 
+class MiroSettings(Settings):
+    miro_lambda: float = Field(default=1.0, ge=0)
+
+
 class MIRO(Method):
-    def __init__(self, backbone: Backbone, classes: Sequence[str], settings: Settings) -> None:
+    Settings = MiroSettings
+    defaults = {"lr": 5e-5}
+    search = {"lr": {"log_uniform": [1e-5, 10**-3.5]}}  # DomainBed's for its fine-tuned baselines
+    needs = "vit"
+
+    def __init__(self, backbone: Backbone, classes: Sequence[str], settings: MiroSettings) -> None:
         shape = 1 + len(tapped_blocks(len(backbone.vit.blocks))), backbone.vit.width
-        super().__init__(TunedClassifier(backbone, classes, settings), backbone, settings)
+        super().__init__(backbone, classes, settings)
         start = math.log(math.expm1(_FIRST_VARIANCE - _LEAST_VARIANCE))
         self.b = nn.Parameter(torch.full(shape, start))
         self.optimizer.add_param_group({"params": [self.b], "lr": settings.lr * _VARIANCE_LR_SCALE})
         self._pretrained = _Pretrained(backbone, settings)
+
+    def make_model(self, classes: Sequence[str]) -> TunedClassifier:
+        head = self.make_head(self.backbone.n_features, len(classes))
+        return TunedClassifier(self.backbone, classes, self.settings, head)
 
     def losses(self, x: Tensor, y: Tensor) -> dict[str, Tensor]:
         assert isinstance(self.model, TunedClassifier)

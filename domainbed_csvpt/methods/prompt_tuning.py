@@ -1,20 +1,21 @@
 """CSVPT, VPT and SVPT, deep and shallow, with whichever parts of CSVPTPlus are set."""
 
 import copy
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..attention import AttentionChanges
 from ..backbones import Backbone
-from ..config import Settings
-from ..heads import CosineHead
-from ..model import Classifier
-from ..patching import Variant
-from ..words import starts_from_text, text_head
+from ..model.adapters import AttentionChanges
+from ..model.classifier import Classifier
+from ..model.heads import CosineHead
+from ..model.patching import VARIANTS, PromptShape, Variant
+from ..model.words import HeadSettings, class_words, starts_from_text, text_head
+from . import visual_rounds
 from .averaging import exponential_share, run_share
 from .base import Method, Minibatches, joined
 from .class_means import ClassMeans
@@ -24,20 +25,59 @@ _GATE_LR_SCALE = 10  # it has the whole way from 0 to 1 to go
 _HEAD_LR_SCALE = {"text": 0.1, "means": 3.0}
 
 
-class PromptTuning(Method):
+class PromptSettings(PromptShape, HeadSettings):
+    parts = ("head", "head_start", "gate", "averaging", "lora_rank")
+
+    generator_lr_scale: float = Field(default=0.1, ge=0)
+    head_lr_scale: float | None = Field(default=None, ge=0)
+    gate: bool = False
+    averaging: bool = False
+    averaging_delay: int = Field(default=100, ge=0)
+    lora_rank: int = Field(default=0, ge=0)
+    lora_lr_scale: float = Field(default=0.2, ge=0)
+
+
+class _PromptTuning(Method):
     """`model` is evaluated and stored. With averaging, the steps are taken on `live`."""
 
-    def __init__(
-        self, variant: Variant, backbone: Backbone, classes: Sequence[str], settings: Settings
-    ) -> None:
-        prompts = variant.new_prompts(backbone.vit, settings.n_prompts, settings.prompt_init)
-        changes = None
-        if settings.gate or settings.lora_rank:
-            changes = AttentionChanges(backbone.vit, gate=settings.gate, rank=settings.lora_rank)
-        model = Classifier(backbone, prompts, classes, settings, changes)
-        super().__init__(model, backbone, settings)
+    Settings = PromptSettings
+    needs = "vit"
+    federated = visual_rounds.STEPS
+    variant: ClassVar[Variant]
+
+    def __init__(self, backbone: Backbone, classes: Sequence[str], settings: Any) -> None:
+        super().__init__(backbone, classes, settings)
         self.means = ClassMeans(settings.total_steps)
         self.steps_before = self.steps_taken = 0  # without a gradient, and with one
+
+    @classmethod
+    def reads_text(cls, backbone: Backbone, classes: Sequence[str], settings: Any) -> bool:
+        class_words(classes, settings)  # a misspelt class is a mistake whatever the head
+        return settings.head == "cosine" and starts_from_text(backbone, classes, settings)
+
+    @classmethod
+    def conditions(cls, hparams: Mapping[str, Any]) -> dict[str, Any]:
+        unbounded = hparams.get("averaging") and not hparams.get("total_steps")
+        return {"averaging": "exponential"} if unbounded else {}
+
+    @property
+    def idle_state(self) -> tuple[str, ...]:
+        """What these settings never read. The oldest checkpoints lack it."""
+        has_parts = self.settings.averaging or self.settings.head == "cosine"
+        return () if has_parts else ("means", "steps_before", "steps_taken")
+
+    def make_model(self, classes: Sequence[str]) -> Classifier:
+        backbone, settings, changes = self.backbone, self.settings, None
+        prompts = self.variant.new_prompts(backbone.vit, settings.n_prompts, settings.prompt_init)
+        if settings.gate or settings.lora_rank:
+            changes = AttentionChanges(backbone.vit, gate=settings.gate, rank=settings.lora_rank)
+        head = self.make_head(backbone.n_features, len(classes))
+        return Classifier(backbone, classes, settings, head, prompts, changes)
+
+    def make_head(self, n_features: int, n_classes: int) -> nn.Module:
+        if self.settings.head == "cosine":
+            return CosineHead(n_features, n_classes, self.backbone.logit_shift)
+        return super().make_head(n_features, n_classes)
 
     def trained_model(self) -> Classifier:
         if not self.settings.averaging:
@@ -117,6 +157,32 @@ class PromptTuning(Method):
         if self.settings.averaging:
             mean, live = ([*m.parameters(), *m.buffers()] for m in (self.model, self.live))
             torch._foreach_lerp_(mean, live, share)
+
+
+class CSVPT(_PromptTuning):
+    variant = VARIANTS["CSVPT"]
+    baselines = ["VPT"]
+
+
+class VPT(_PromptTuning):
+    variant = VARIANTS["VPT"]
+
+
+class SVPT(_PromptTuning):
+    variant = VARIANTS["SVPT"]
+
+
+class CSVPTShallow(_PromptTuning):
+    variant = VARIANTS["CSVPTShallow"]
+    baselines = ["VPTShallow"]
+
+
+class VPTShallow(_PromptTuning):
+    variant = VARIANTS["VPTShallow"]
+
+
+class SVPTShallow(_PromptTuning):
+    variant = VARIANTS["SVPTShallow"]
 
 
 def _without_live(_: nn.Module, state: dict[str, Tensor], prefix: str, __: object) -> None:

@@ -1,17 +1,40 @@
-"""The class names' text embeddings as a head. Nothing is trained."""
+"""The class names' text embeddings as a head. Nothing is trained, and no client sends anything."""
+
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
-from ..heads import CosineHead
-from ..words import text_head
-from .base import Minibatches, joined
-from .linear_probe import LinearProbe
+from ..data.feeds import Batch
+from ..model.heads import CosineHead
+from ..model.words import TextSettings, text_head
+from .base import Method, Minibatches, joined
+from .rounds import Local, Steps, Task, Tensors, cosine_head
 
 
-class ZeroShot(LinearProbe):
+def _client_step(
+    task: Task, shared: Tensors, private: Tensors, batches: Iterable[Batch], round_: int
+) -> Local:
+    method = task.method_with(_stored(task, shared))
+    return Local({}, [method.update([batch])["loss"] for batch in batches], {})
+
+
+def _stored(task: Task, state: Tensors) -> Tensors:
+    return cosine_head(*text_head(task.backbone, task.classes, task.settings))
+
+
+class ZeroShot(Method):
+    Settings = TextSettings
+    defaults = {"data_augmentation": False}  # so that its features are computed once
+    fixed = {"head": "cosine", "head_start": "text"}
+    needs = "text"
+    default_steps = 1  # more would change nothing
+    federated = Steps(lambda task: {}, _client_step, _stored)
+
+    def make_head(self, n_features: int, n_classes: int) -> CosineHead:
+        return CosineHead(n_features, n_classes, self.backbone.logit_shift)
+
     def begin(self) -> None:
-        assert isinstance(self.model.head, CosineHead)
         self.model.head.start(*text_head(self.backbone, self.model.classes, self.settings))
 
     @torch.no_grad()

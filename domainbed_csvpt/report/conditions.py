@@ -10,9 +10,9 @@ from ..config import (
     DOMAINS_KEY,
     FINGERPRINT_KEY,
     HOLDOUT_FRACTION,
-    FederatedSettings,
-    Settings,
 )
+from ..methods.base import Method
+from ..methods.registry import all_methods, configure
 from .runs import Run
 
 Conditions = dict[str, Any]
@@ -80,15 +80,14 @@ def _own_conditions(run: Run) -> Conditions:
     conditions: Conditions = json.loads(text) if isinstance(text, str) and text else {}
     if by_fit or ALGORITHM_KEY in hparams:
         unfixed = {"total_steps"} if by_fit else {"total_steps", "lr"}
-        defaults = (FederatedSettings if run.is_federated else Settings)().model_dump(
-            exclude=unfixed
-        )
-        conditions |= {key: hparams.get(key, default) for key, default in defaults.items()}
+        method = all_methods().get(args["algorithm"], Method)
+        defaults = configure(method, {}, federated=run.is_federated).recorded()
+        conditions |= {
+            k: hparams.get(k, default) for k, default in defaults.items() if k not in unfixed
+        }
         conditions.pop("total_steps", None)
-        if conditions["averaging"] and not (run.is_federated or hparams.get("total_steps")):
-            conditions["averaging"] = "exponential"
-        if args["algorithm"] == "LogisticProbe":
-            conditions["fitted_on"] = "all images" if hparams["total_steps"] else "minibatches"
+        if not run.is_federated:
+            conditions |= method.conditions(hparams)
     if run.is_federated:
         tests, names = args["test_envs"], hparams[DOMAINS_KEY]
         sources = "+".join(name for i, name in enumerate(names) if i not in tests)

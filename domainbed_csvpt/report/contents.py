@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..config import ALGORITHM_KEY, DOMAINS_KEY, Settings, unknown
+from ..config import ALGORITHM_KEY, DOMAINS_KEY, unknown
 from ..data.benchmarks import BENCHMARKS
 from ..errors import InputError
-from ..training.run_folder import DESCRIPTION, STOCK_MODEL
+from ..methods.registry import all_methods, setting_owners
+from ..runs.folder import DESCRIPTION, STOCK_MODEL
 from .conditions import differing
 from .runs import LeftOut, Run, read_runs
 from .scores import Difference, Row, Scores, paired_difference, score_rows, sort_into_rows
@@ -21,8 +22,6 @@ AVERAGE = "average"
 _ORDER = ["ERM", "DANN", "CORAL", "MIRO", "ZeroShot", "LinearProbe", "LogisticProbe"]
 _ORDER += [name + depth for depth in ("Shallow", "") for name in ("VPT", "SVPT", "CSVPT")]
 _ORDER += ["CSVPTPlus", "PromptFL", "FedCLIP", "DiPrompT"]
-_USUAL_PAIRS = [("CSVPT", "VPT"), ("CSVPTShallow", "VPTShallow"), ("CSVPTPlus", "CSVPT")]
-_USUAL_PAIRS += [(name, "ZeroShot") for name in ("CSVPTPlus", "PromptFL", "FedCLIP", "DiPrompT")]
 
 
 @dataclass(frozen=True)
@@ -48,7 +47,7 @@ class Report:
         keys = differing(run.hparams for run in rivals) - {"total_steps", "backbone", DOMAINS_KEY}
         keys |= {"lr_g", "lr_d"} if "lr_g" in hparams else {"lr"}
         if ALGORITHM_KEY in hparams:  # the inherited keys are drawn too, to no effect
-            keys &= Settings.model_fields.keys()
+            keys &= setting_owners().keys()
         return {key: hparams[key] for key in sorted(keys & hparams.keys())}
 
 
@@ -119,7 +118,8 @@ def _pairs(rows: Sequence[Row], compare: tuple[str, str] | None) -> Iterator[tup
     names = list(dict.fromkeys(row.algorithm for row in rows))
     if rows and (strays := [name for name in compare or () if name not in names]):
         raise InputError(unknown("algorithm with finished runs", strays[0], names))
-    wanted = [compare] if compare else [(names[1], names[0])] if len(names) == 2 else _USUAL_PAIRS
+    usual = [(name, other) for name, m in all_methods().items() for other in m.baselines]
+    wanted = [compare] if compare else [(names[1], names[0])] if len(names) == 2 else usual
     for pair in wanted:
         firsts, seconds = ([row for row in rows if row.algorithm == name] for name in pair)
         # Rows are paired where all that both are labelled by agrees, or where there is no choice.

@@ -5,7 +5,7 @@ from base64 import b64encode
 from collections.abc import Iterator, Mapping, Sequence
 
 from ..display import visible
-from ..training.loop import validation_accuracy
+from ..runs.records import validation_accuracy
 from .contents import Report
 from .selection import SEEN, Choice
 from .tables import LEGEND, Table, choice_tables, left_out_table, result_tables

@@ -13,9 +13,8 @@ from pydantic import BaseModel, ValidationError
 
 from ..config import DOMAINS_KEY
 from ..errors import InputError
-from ..sweep.jobs import Job
-from ..sweep.runner import is_job
-from ..training.run_folder import DONE, RECORDS, Record
+from ..runs.folder import DONE, RECORDS, Record
+from ..sweep.jobs import Job, is_job
 
 
 class _Args(BaseModel, strict=True):

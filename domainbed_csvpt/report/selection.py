@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..training.loop import validation_accuracy
-from ..training.run_folder import Record
+from ..runs.folder import Record
+from ..runs.records import validation_accuracy
 from .runs import Run
 
 # A rule scores the checkpoints that it may choose of the run that left out one test domain.

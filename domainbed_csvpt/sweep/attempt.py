@@ -2,27 +2,45 @@
 
 import os
 import traceback
-from collections.abc import Callable
 from contextlib import chdir, nullcontext, suppress
 from pathlib import Path
+from pkgutil import resolve_name
 from subprocess import CalledProcessError
+from typing import Any
 
-from ..errors import describe
-from ..training.run_folder import Busy, RunFolder
-from .engine import Outcome
+from ..checkout import make_importable
+from ..errors import describe, import_extra
+from ..runs.folder import Busy, RunFolder
+from .engines.base import Outcome
 from .jobs import Job
 from .progress import PROGRESS_FILE
 
+# Each a `Sweep`. They stand on later floors, and the first can't be imported without DomainBed.
+_KINDS = {
+    "domainbed": "domainbed_csvpt.bridge.sweeps:DomainBedSweep",
+    "federated": "domainbed_csvpt.federated.sweeps:FederatedSweep",
+    "distance": "domainbed_csvpt.explain.sweeps:DistanceSweep",
+}
 
-def attempt(folder: str, wait: bool, train: Callable[[Job, RunFolder], None]) -> Outcome:
+
+def find_kind(name: str) -> Any:
+    if name == "domainbed":
+        make_importable()
+        import_extra("domainbed.datasets", "domainbed")
+    return resolve_name(_KINDS[name])
+
+
+def run_job(folder: str, wait: bool, until: int | None = None) -> Outcome:
     """Claim the job, and train it unless it is done."""
     run = RunFolder(Path(folder))
     try:
         with run.claimed(wait=wait):
             if not run.is_done:
                 job = Job.read(run.path)
+                train = find_kind(job.kind).train
                 with chdir(job.directory) if os.path.isdir(job.directory) else nullcontext():
-                    train(job, run)
+                    if not train(job, run, until):
+                        return Outcome(folder, "paused")
                 for leftover in (PROGRESS_FILE, "err.txt"):
                     (run.path / leftover).unlink(missing_ok=True)
                 run.mark_done()

@@ -1,6 +1,7 @@
 """A job: the arguments of one stock `train` command, kept in the job's own folder."""
 
 import argparse
+import json
 import os
 import shlex
 from collections.abc import Callable
@@ -13,7 +14,7 @@ from pydantic import BaseModel, ValidationError
 
 from ..errors import InputError
 from ..files import write_json
-from ..training.run_folder import FORMAT, check_format
+from ..runs.folder import FORMAT, RECORDS, check_format
 
 JOB_FILE = "job.json"
 
@@ -28,6 +29,20 @@ class Job(BaseModel):
     @property
     def folder(self) -> Path:
         return Path(self.args["output_dir"]).absolute()
+
+    @property
+    def kind(self) -> str:
+        return self.args.get("kind", "domainbed")
+
+    @property
+    def given(self) -> dict[str, Any]:
+        """Its `--hparams`."""
+        try:
+            return dict(json.loads(self.args.get("hparams") or "{}"))
+        except (ValueError, TypeError) as error:
+            raise InputError(
+                f"--hparams {self.args['hparams']} is no JSON object: {error}"
+            ) from error
 
     @classmethod
     def from_command(
@@ -66,6 +81,25 @@ class Job(BaseModel):
             "{algorithm} on {dataset}, test_envs {test_envs}, hparams_seed {hparams_seed}, "
             "trial_seed {trial_seed}".format(**self.args)
         )
+
+
+def is_job(folder: Path) -> bool:
+    named_by_domainbed = len(folder.name) == 32 and set(folder.name) <= set("0123456789abcdef")
+    has_files = (folder / JOB_FILE).exists() or (folder / RECORDS).exists()
+    return folder.is_dir() and (named_by_domainbed or has_files)
+
+
+def job_folders(sweep: Path) -> list[Path]:
+    if not sweep.is_dir():
+        raise InputError(f"there is no folder {sweep}")
+    if (sweep / JOB_FILE).exists():
+        return [sweep.absolute()]
+    # The jobs of a grid lie one level down, in a folder for each point.
+    found = [*sweep.absolute().glob("*"), *sweep.absolute().glob("*=*/*")]
+    folders = sorted(filter(is_job, found))
+    if not folders:
+        raise InputError(f"{sweep} holds no jobs: pass the --output_dir of a sweep")
+    return folders
 
 
 class _Parser(argparse.ArgumentParser):

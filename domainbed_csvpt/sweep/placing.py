@@ -7,14 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from ..backbones import canonical_name
-from ..config import Settings
 from ..errors import InputError
-from ..methods import METHODS
-from ..training.run_folder import RECORDS, RunFolder
-from .jobs import JOB_FILE, Job
-from .runner import is_job
+from ..methods.registry import all_methods, configure
+from ..runs.folder import RECORDS, RunFolder
+from ..runs.records import refuse_unlike
+from .jobs import JOB_FILE, Job, is_job
 
-_ALIKE = ("steps", "checkpoint_freq", "holdout_fraction", "task", "uda_holdout_fraction")
+_ALIKE = ("steps", "rounds", "checkpoint_freq", "holdout_fraction", "task", "uda_holdout_fraction")
 
 
 def place(jobs: Sequence[Job]) -> list[Job]:
@@ -45,7 +44,7 @@ def write(jobs: Sequence[Job]) -> list[Path]:
             args = job.args
             if (job.folder / JOB_FILE).exists() and (job.folder / RECORDS).exists():
                 args = Job.read(job.folder).args
-                args |= {key: job.args[key] for key in ("data_dir", "output_dir")}
+                args |= {key: job.args[key] for key in {"data_dir", "output_dir"} & {*args}}
             job.model_copy(update={"args": args}).write()
     return [job.folder for job in jobs]
 
@@ -66,24 +65,20 @@ def _earlier_job(folder: Path) -> Job | None:
 def _refuse_unlike(earlier: Job, planned: Sequence[Job], folder: Path) -> None:
     same_algorithm = [job for job in planned if job.args["algorithm"] == earlier.args["algorithm"]]
     same_dataset = [job for job in same_algorithm if job.args["dataset"] == earlier.args["dataset"]]
-    if "kind" in earlier.args:
+    if earlier.kind != planned[0].kind:
         raise InputError(f"{folder.parent} holds another kind of run: choose a new --out")
     job = (same_dataset or same_algorithm or planned)[0]
     digests = {
         j.data_digest for j in (earlier, *planned) if j.args["dataset"] == earlier.args["dataset"]
     }
     before, now = _conditions(earlier), _conditions(job)
-    # Each algorithm and dataset has settings of its own, so only their shared ones are compared.
-    keys = before.keys() | now.keys() if same_dataset else {*_ALIKE, "backbone", "image_size"}
-    for key in sorted(keys):
-        if before.get(key) != now.get(key):
-            there, here = (
-                repr(c[key]) if c.get(key) is not None else "unset" for c in (before, now)
-            )
-            raise InputError(
-                f"{folder.parent} holds jobs with other settings ({key} is {there} there and "
-                f"{here} here): choose a new --out"
-            )
+    if not same_dataset:  # each algorithm and dataset has settings of its own
+        before, now = (
+            {k: c.get(k) for k in (*_ALIKE, "backbone", "image_size")} for c in (before, now)
+        )
+    refuse_unlike(
+        before, now, f"{folder.parent} holds jobs with other settings", "choose a new --out"
+    )
     if len(digests - {None}) > 1:
         raise InputError(
             f"{folder.parent} holds jobs on other images of {earlier.args['dataset']}: "
@@ -92,10 +87,12 @@ def _refuse_unlike(earlier: Job, planned: Sequence[Job], folder: Path) -> None:
 
 
 def _conditions(job: Job) -> dict[str, Any]:
-    given = json.loads(job.args.get("hparams") or "{}")
-    if job.args["algorithm"] in METHODS:
-        defaults = Settings().for_algorithm(job.args["algorithm"]).model_dump(exclude={"lr"})
-        given = defaults | given  # a default may be spelt out or not
+    given = job.given
+    if method := all_methods().get(job.args["algorithm"]):
+        defaults = configure(method, {}, federated=job.kind == "federated").recorded()
+        drawn = method.search if job.kind == "domainbed" else ()
+        # A default may be spelt out or not.
+        given = {key: value for key, value in defaults.items() if key not in drawn} | given
     if isinstance(given.get("backbone"), str):
         given["backbone"] = canonical_name(given["backbone"])
     return given | {key: job.args.get(key) for key in _ALIKE}

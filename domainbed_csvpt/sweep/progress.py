@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from .engine import POLL_SECONDS
+from .engines.base import POLL_SECONDS
 
 PROGRESS_FILE = ".progress"
 _BAR = "{desc} {percentage:3.0f}%|{bar}| {elapsed} so far, {remaining} left"
@@ -21,11 +21,11 @@ class ProgressWriter:
     """A job's side: call it with the number of steps done."""
 
     def __init__(self, folder: Path, steps: int) -> None:
-        self._path, self._steps, self._written = folder / PROGRESS_FILE, steps, -math.inf
+        self._path, self._steps, self._last_time = folder / PROGRESS_FILE, steps, -math.inf
 
     def __call__(self, steps_done: int) -> None:
-        if time.monotonic() - self._written > POLL_SECONDS:
-            self._written = time.monotonic()
+        if time.monotonic() - self._last_time > POLL_SECONDS:
+            self._last_time = time.monotonic()
             self._path.write_text(f"{steps_done / self._steps:.6f}")
 
 

@@ -1,35 +1,57 @@
-"""Hands unfinished jobs to an engine, shows their progress and reports their failures."""
+"""Kinds of sweep, and running their jobs: an engine, the progress and the failures."""
 
+import shlex
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 
 from ..config import unknown
 from ..errors import InputError, RunError
-from ..training.run_folder import RECORDS, RunFolder
-from . import on_local, on_ray, on_slurm
-from .engine import EngineStarter, Outcome, Task
-from .jobs import JOB_FILE, Job
+from ..runs.folder import RunFolder
+from . import placing
+from .attempt import find_kind
+from .engines import local, on_ray, on_slurm
+from .engines.base import EngineStarter, Outcome, Task
+from .jobs import Job
 from .progress import Progress
+from .spec import SweepFile
 
 ENGINES: dict[str, EngineStarter] = {
-    "csvpt": on_local.start,
+    "csvpt": local.start,
     "ray": on_ray.start,
     "slurm": on_slurm.start,
 }
 
 
-def job_folders(sweep: Path) -> list[Path]:
-    if not sweep.is_dir():
-        raise InputError(f"there is no folder {sweep}")
-    if (sweep / JOB_FILE).exists():
-        return [sweep.absolute()]
-    # The jobs of a grid lie one level down, in a folder for each point.
-    found = [*sweep.absolute().glob("*"), *sweep.absolute().glob("*=*/*")]
-    folders = sorted(filter(is_job, found))
-    if not folders:
-        raise InputError(f"{sweep} holds no jobs: pass the --output_dir of a sweep")
-    return folders
+class Sweep(ABC):
+    """A kind of sweep. Making one plans and checks its jobs, and writes nothing."""
+
+    def __init__(self, spec: SweepFile, data_dir: Path | None, out: Path) -> None:
+        self.spec, self.data_dir, self.out = spec, data_dir, out
+        self.jobs = placing.place(self.plan())
+
+    @abstractmethod
+    def plan(self) -> list[Job]:
+        """Raises the error that any of them would begin with."""
+
+    @abstractmethod
+    def describe(self) -> str:
+        """What a dry run prints."""
+
+    @staticmethod
+    def train(job: Job, run: RunFolder, until: int | None) -> bool:
+        """Go on to the first checkpoint at or after step `until`. True if that is the end."""
+        raise NotImplementedError
+
+    def run(self, launcher: str) -> None:
+        run_jobs(placing.write(self.jobs), launcher)
+        out = shlex.quote(str(self.out))
+        print(f"All {len(self.jobs)} jobs are done. For the tables: csvpt report {out}")
+
+    @property
+    def unfinished(self) -> list[Job]:
+        return [job for job in self.jobs if not RunFolder(job.folder).is_done]
 
 
 def find_launcher(name: str) -> EngineStarter:
@@ -38,7 +60,7 @@ def find_launcher(name: str) -> EngineStarter:
     return ENGINES[name]
 
 
-def run_jobs(folders: Sequence[Path], launcher: str, function: str) -> None:
+def run_jobs(folders: Sequence[Path], launcher: str) -> None:
     """Return once every job is done, by this runner or by another; else list the failures."""
     start = find_launcher(launcher)
     jobs: dict[str, Job] = {}
@@ -49,8 +71,10 @@ def run_jobs(folders: Sequence[Path], launcher: str, function: str) -> None:
                 jobs[str(folder)] = Job.read(folder)
             except InputError as error:
                 failures.append(Outcome(str(folder), "failed", str(error)))
+    for kind in {job.kind for job in jobs.values()}:
+        find_kind(kind)  # the workers inherit the path to DomainBed
     if jobs:
-        failures += _run(jobs, start, function)
+        failures += _run(jobs, start)
     if failures:
         lines = [f"{len(failures)} of {len(folders)} jobs failed:"]
         for failure in sorted(failures, key=lambda outcome: outcome.folder):
@@ -59,15 +83,15 @@ def run_jobs(folders: Sequence[Path], launcher: str, function: str) -> None:
         raise RunError("\n".join(lines))
 
 
-def _run(jobs: dict[str, Job], start: EngineStarter, function: str) -> list[Outcome]:
-    # Like jobs follow each other, so that a worker keeps its backbone and its features.
+def _run(jobs: dict[str, Job], start: EngineStarter) -> list[Outcome]:
+    # Like jobs follow each other, so that a worker keeps its backbone.
     keys = ("hparams", "dataset", "algorithm")
     left = sorted(jobs, key=lambda folder: [jobs[folder].args[key] or "" for key in keys])
     failures: list[Outcome] = []
     with start() as engine, closing(Progress(left)) as progress:
         # Jobs that another runner has are passed over at first, and then waited for.
         for wait in (False, True):
-            for outcomes in engine([Task(function, folder, wait) for folder in left]):
+            for outcomes in engine([Task(folder, wait) for folder in left]):
                 for outcome in outcomes:
                     if outcome.state != "busy":
                         left.remove(outcome.folder)
@@ -77,15 +101,3 @@ def _run(jobs: dict[str, Job], start: EngineStarter, function: str) -> list[Outc
             if not left:
                 break
     return failures
-
-
-def is_federated(folder: Path) -> bool:
-    with suppress(InputError):
-        return Job.read(folder).args.get("kind") == "federated"
-    return False
-
-
-def is_job(folder: Path) -> bool:
-    named_by_domainbed = len(folder.name) == 32 and set(folder.name) <= set("0123456789abcdef")
-    has_files = (folder / JOB_FILE).exists() or (folder / RECORDS).exists()
-    return folder.is_dir() and (named_by_domainbed or has_files)

@@ -7,12 +7,12 @@ from pathlib import Path
 from unicodedata import east_asian_width
 
 import numpy as np
-import torch
 
-from ..data.feeds import Request, in_batches
+from ..data.feeds import plain_requests
 from ..data.splits import Indices
 from ..display import visible
 from ..files import write_json, write_whole
+from .evaluate import predictions
 from .loop import Loop
 
 COUNTS = "confusion.json"
@@ -21,17 +21,15 @@ _CELL = 30
 _LETTER = 7.5  # about the width of one, in the picture's units
 
 
-@torch.no_grad()
 def write_confusion(loop: Loop, classes: Sequence[str]) -> None:
     """Over the images that the records score: held-out ones, and a test domain's `in` split."""
-    loop.algorithm.model.load_state_dict(loop.best)
+    loop.algorithm.model.load_state_dict(loop.history.best)
     loop.algorithm.eval()
     counts = np.zeros((len(loop.feed.sizes), len(classes), len(classes)), np.int64)
     for i, split in enumerate(loop.schedule.splits):
-        parts = in_batches(split.inner if i in loop.plan.test_envs else split.outer)
-        for x, y in loop.feed.batches(Request([(i, part)], False, ()) for part in parts):
-            guesses = loop.algorithm.predict(x).argmax(1)
-            np.add.at(counts[i], (y.cpu().numpy(), guesses.cpu().numpy()), 1)
+        requests = plain_requests(i, split.inner if i in loop.plan.test_envs else split.outer)
+        found = predictions(loop.algorithm.predict, loop.feed.batches(requests))
+        np.add.at(counts[i], (found.labels.numpy(), found.guesses.numpy()), 1)
     names = list(loop.feed.sizes)
     write_json(loop.run.path / COUNTS, dict(zip(names, counts.tolist(), strict=True)))
     panels = {"Held-out images of the training domains": counts[loop.schedule.sources].sum(0)}

@@ -1,8 +1,7 @@
 """Training from a folder of images, without DomainBed."""
 
 import os
-import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,31 +10,18 @@ from torch import nn
 from tqdm import tqdm
 
 from ..backbones import load_backbone
-from ..config import (
-    CHECKPOINT_FREQ,
-    CLASSES_KEY,
-    DOMAINS_KEY,
-    HOLDOUT_FRACTION,
-    STEPS,
-    Settings,
-    parse_settings,
-)
-from ..data.domains import Domain, digest, sizes_of
-from ..data.faults import files_in_two_domains
+from ..config import CHECKPOINT_FREQ, STEPS
 from ..data.feeds import ImageFeed
-from ..data.names import find_name
-from ..data.reading import check_outside, list_data, readable
-from ..data.splits import check_splits, check_test_domains
-from ..display import visible
-from ..errors import InputError
+from ..display import notify
 from ..hardware import default_device
-from ..methods import begin_method, find_method
-from ..words import check_words
+from ..methods.registry import configure, find_method
+from ..runs.folder import RunFolder
+from ..runs.loading import load
+from ..runs.records import is_finished, validation_accuracy
 from .confusion import write_confusion
-from .loading import load
-from .loop import Loop, check_same_run, validation_accuracy
+from .loop import Loop
 from .plan import Plan
-from .run_folder import RunFolder
+from .prepare import header_of, prepare
 
 
 def fit(
@@ -55,109 +41,47 @@ def fit(
     `test_domain` is scored but never trained on. Further keywords are settings, such as
     `backbone` and `lr`. Called again with the same arguments, it goes on from its last checkpoint.
     """
-    fit_folder(
-        Path(data),
-        Path(out),
-        parse_settings(settings),
-        test_domain=test_domain,
-        algorithm=algorithm,
-        steps=steps,
-        checkpoint_freq=checkpoint_freq,
-        seed=seed,
-    )
+    length = {"steps": steps, "checkpoint_freq": checkpoint_freq}
+    fit_folder(Path(data), Path(out), settings, test_domain, algorithm, seed=seed, **length)
     return load(out)
 
 
 def fit_folder(
-    data: Path,
+    source: Path,
     out: Path,
-    settings: Settings,
-    *,
+    given: Mapping[str, Any],
     test_domain: str | None,
     algorithm: str,
-    steps: int,
-    checkpoint_freq: int,
-    seed: int,
+    **counts: int,
 ) -> RunFolder:
-    find_method(algorithm)
-    settings = settings.for_algorithm(algorithm)
-    check_counts({"steps": (steps, 1), "checkpoint_freq": (checkpoint_freq, 1), "seed": (seed, 0)})
-    domains, classes = list_data(data)
-    names = [domain.name for domain in domains]
-    test_envs = [] if test_domain is None else [find_name("test domain", test_domain, names)]
-    check_test_domains(test_envs, len(domains))
-    check_outside(out, data)
-
+    """`counts` are steps, checkpoint_freq and seed."""
+    kind = find_method(algorithm)
+    settings = configure(kind, given)
+    data = prepare(source, out, [] if test_domain is None else [test_domain], **counts)
     backbone = load_backbone(settings.backbone, settings.image_size)
-    settings = backbone.resolve(settings).lasting(steps)
-    assert settings.batch_size is not None
-    check_words(backbone, classes, settings)
-    if algorithm not in ("LinearProbe", "LogisticProbe", "ZeroShot"):
-        backbone.vit  # noqa: B018
-    domains, notes = readable(domains, classes, settings.skip_unreadable)
-    check_splits(sizes_of(domains), HOLDOUT_FRACTION, test_envs, settings.batch_size)
-    shared: dict[str, Any] = {
-        "steps": steps,
-        "checkpoint_freq": checkpoint_freq,
-        "seed": seed,
-        "trial_seed": seed,
-        "test_envs": test_envs,
-        "holdout_fraction": HOLDOUT_FRACTION,
-    }
-    plan = Plan(
-        **shared,
-        batch_size=settings.batch_size,
-        class_balanced=settings.class_balanced,
-        data_augmentation=settings.data_augmentation,
-        augment_validation=False,
-        score_training_images=True,
-    )
-    args = shared | {
-        "algorithm": algorithm,
-        "dataset": data.resolve().name,
-        "data_dir": str(data.resolve().parent),
-        "data_digest": digest(domains),
-        "hparams_seed": 0,
-        "output_dir": str(out),
-        "task": "domain_generalization",
-    }
-    hparams = settings.model_dump()
-    hparams |= {CLASSES_KEY: classes, DOMAINS_KEY: names} | backbone.identity
-    header = {"args": args, "hparams": hparams}
+    settings = backbone.resolve(settings).with_steps(counts["steps"])
+    kind.check(backbone, data.classes, settings)
+    data = data.checked(settings.skip_unreadable, settings.batch_size)
+    args = data.args(out) | counts | {"algorithm": algorithm}
+    header = header_of(settings, backbone, data.classes, data.names, **args)
+    plan = Plan.of(header["args"], header["hparams"], as_domainbed=False)
 
     run = RunFolder(out)
     with run.claimed(), torch.random.fork_rng(devices=[]):
-        if run.is_done:
-            check_same_run(run.read_records()[0], header, run)
+        if is_finished(run, header):
             return run
-        run.refuse_foreign()
-        for note in (*notes, *leaks(domains)):
-            print(visible(f"csvpt: {note}"), file=sys.stderr)
-        feed = ImageFeed(domains, backbone.image_size, default_device())
-        torch.default_generator.manual_seed(seed)
-        loop = Loop(begin_method(algorithm, backbone, classes, settings), feed, plan, run, header)
-        with tqdm(desc=algorithm, total=steps, initial=loop.next_step, unit="step") as bar:
+        for note in data.notes:
+            notify(note)
+        feed = ImageFeed(data.domains, backbone.image_size, default_device())
+        torch.default_generator.manual_seed(plan.seed)
+        loop = Loop(kind.for_new_run(backbone, data.classes, settings), feed, plan, run, header)
+        with tqdm(desc=algorithm, total=plan.steps, initial=loop.next_step, unit="step") as bar:
             loop.train(
                 on_step=lambda _: bar.update(),
                 on_checkpoint=lambda record: bar.set_postfix(
                     loss=f"{record['loss']:.3f}", validation=f"{validation_accuracy(record):.1%}"
                 ),
             )
-        write_confusion(loop, classes)
+        write_confusion(loop, data.classes)
         run.mark_done()
     return run
-
-
-def leaks(domains: Sequence[Domain]) -> list[str]:
-    if not (groups := files_in_two_domains(domains)):
-        return []
-    return [
-        f"{len(groups)} of the images are in more than one domain, which flatters the scores, "
-        f"such as {' and '.join(groups[0])}; csvpt doctor lists them all"
-    ]
-
-
-def check_counts(counts: Mapping[str, tuple[int, int]]) -> None:
-    for name, (value, least) in counts.items():
-        if type(value) is not int or not least <= value < 2**32:
-            raise InputError(f"{name} is {value!r}, but should be a whole number from {least} up")

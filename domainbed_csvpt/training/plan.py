@@ -1,11 +1,12 @@
 """Which images a run trains on at each step, and which it scores: DomainBed's protocol."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from ..data.feeds import Batch, Feed, Request, in_batches
+from ..data.feeds import Batch, Feed, Request, in_batches, plain_requests
 from ..data.splits import Indices, check_splits, check_test_domains, split_domain
 from ..errors import InputError
 
@@ -28,6 +29,20 @@ class Plan:
     score_training_images: bool  # the source domains' `in` accuracy, which no selection reads
     uda_holdout_fraction: float = 0.0
     adapts: bool = False  # the algorithm is given the test domains' unlabeled share
+
+    @classmethod
+    def of(
+        cls, args: Mapping[str, Any], hparams: Mapping[str, Any], *, as_domainbed: bool
+    ) -> "Plan":
+        keys = ("steps", "checkpoint_freq", "seed", "trial_seed", "test_envs", "holdout_fraction")
+        return cls(
+            **{key: args[key] for key in keys},
+            **{key: hparams[key] for key in ("batch_size", "class_balanced", "data_augmentation")},
+            augment_validation=as_domainbed,
+            score_training_images=not as_domainbed,
+            uda_holdout_fraction=args.get("uda_holdout_fraction", 0.0),
+            adapts=args["task"] == "domain_adaptation",
+        )
 
     def is_checkpoint(self, step: int) -> bool:
         return step % self.checkpoint_freq == 0 or step == self.steps - 1
@@ -83,7 +98,7 @@ class Schedule:
         return (self._whole(i, self.splits[i].outer) for i in self.sources)
 
     def _whole(self, domain: int, images: Indices) -> Iterator[Batch]:
-        return self._feed.batches(Request([(domain, p)], False, (0,)) for p in in_batches(images))
+        return self._feed.batches(plain_requests(domain, images))
 
     def _sample(
         self, pools: dict[int, Indices], start: int, stream: int, augmented: bool

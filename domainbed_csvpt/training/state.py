@@ -13,11 +13,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..config import Settings
 from ..errors import RunError
+from ..methods.base import Method
+from ..runs.records import check_entries
 
 Node = tuple[str, Any]
 
-_MODULE_INTERNALS = vars(nn.Module()).keys() - {"_parameters", "_buffers", "_modules"}
+_MEMBERS = {"_parameters", "_buffers", "_modules"}
+_MODULE_INTERNALS = vars(nn.Module()).keys() - _MEMBERS
 _PLAIN = (bool, int, float, str, type(None))
 
 
@@ -40,17 +44,21 @@ def capture(value: Any, seen: set[int] | None = None) -> Node:
     seen.add(id(value))
     if not isinstance(value, nn.Module) and hasattr(value, "load_state_dict"):
         return "state_dict", capture(value.state_dict(), seen)
-    attributes = {k: v for k, v in vars(value).items() if k not in _MODULE_INTERNALS}
-    return "object", capture(attributes, seen)
+    skipped = {*_MODULE_INTERNALS, *getattr(value, "not_saved", ())}
+    return "object", capture({k: v for k, v in vars(value).items() if k not in skipped}, seen)
 
 
 def restore(
     algorithm: nn.Module, node: Node, device: torch.device, step: Callable[[], object]
 ) -> None:
     """Give a new `algorithm` the captured state. `step` must have it take one training step."""
-    # Some networks and optimisers are made only by a step, and only in a later phase of training.
-    _Restorer(device).put(algorithm, node)
-    step()
+    if isinstance(algorithm, Method):
+        step()  # which may make attributes
+        _check_names(algorithm, capture(algorithm), node, type(algorithm).__name__)
+    else:
+        # Some networks and optimisers are made only by a step, in a later phase of training.
+        _Restorer(device).put(algorithm, node)
+        step()
     restorer = _Restorer(device)
     restorer.put(algorithm, node)
     if restorer.incomplete:
@@ -58,6 +66,23 @@ def restore(
             "this algorithm's state can't be rebuilt, so it can't be resumed: "
             "delete the job's checkpoint.pt to start it again"
         )
+
+
+def _check_names(module: nn.Module, now: Node, saved: Node, path: str) -> None:
+    """A library's plain attributes change with its releases, so only its tensors are compared."""
+    is_library = type(module).__module__.startswith(("torch.", "timm.", "open_clip."))
+    sides = []
+    for _, (_, attributes) in (saved, now):
+        members = {k: v for kind in _MEMBERS for k, v in attributes[kind][1].items()}
+        sides.append(members if is_library else attributes | members)
+    stateless = {name for side in sides for name, node in side.items() if node[0] == "fixed"}
+    unset = {name for name, node in sides[1].items() if node[0] == "plain" and node[1] is None}
+    stateless |= {*unset, *getattr(module, "idle_state", ())} - sides[0].keys()
+    found, expected = (side.keys() - stateless for side in sides)
+    check_entries(found, expected, f"the checkpoint's {path}")
+    for name, child in module.named_children():
+        if name not in stateless:
+            _check_names(child, sides[1][name], sides[0][name], f"{path}.{name}")
 
 
 class _Restorer:
@@ -117,5 +142,5 @@ def _has_state(value: object) -> bool:
     if isinstance(value, nn.Module):
         return True
     # Our own plain objects are frozen: the backbone, the settings and the encoder.
-    ours = type(value).__module__.startswith("domainbed_csvpt.")
+    ours = type(value).__module__.startswith("domainbed_csvpt.") or isinstance(value, Settings)
     return hasattr(value, "__dict__") and not callable(value) and not ours

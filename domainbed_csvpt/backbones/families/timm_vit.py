@@ -16,8 +16,8 @@ _KNOWN_LAYERS = {
 
 
 class TimmViT(ViT):
-    block_kind: type = Block
-    attention_kinds: tuple[type, ...] = (Attention,)
+    block_kind: Any = Block
+    attention_kinds: tuple[Any, ...] = (Attention,)
 
     def __init__(self, model: Any, stack: str) -> None:
         super().__init__(model)

@@ -11,16 +11,16 @@ from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
 from ...config import HOLDOUT_FRACTION
-from ...data.feeds import Feed, ImageFeed
+from ...data.feeds import Feed
 from ...data.folders import read_client_folder
 from ...data.reading import readable
 from ...data.splits import Split, check_splits, split_domain
 from ...display import notify
 from ...errors import InputError, describe
-from ...training.features import FeatureFeed
-from ..client import scorer, take_turn
-from ..methods import find_steps
-from ..task import Task
+from ...methods.registry import configure, find_method
+from ...methods.rounds import Task
+from ...training.activations import FeatureFeed
+from ..client import feed_of, score, take_turn
 from .messages import Greeting, Order, Scored, Trained, as_record, as_tensors, pack, unpack
 
 app = ClientApp()
@@ -58,7 +58,7 @@ def train(message: Message, context: Context) -> Message:
 @app.evaluate()
 def evaluate(message: Message, context: Context) -> Message:
     site = _Site(message, context)
-    accuracy = scorer(site.task, site.feed(), site.tensors)(0, site.split().outer)
+    accuracy = score(site.task, site.feed(), site.tensors, 0, site.split().outer).accuracy()
     return Message(pack(Scored(accuracy=accuracy), {}), reply_to=message)
 
 
@@ -72,8 +72,9 @@ class _Site:
                 f"--node-config takes data, and may have name and backbone; it has {sorted(config)}"
             )
         own = {"backbone": str(config["backbone"])} if "backbone" in config else {}
-        settings = order.settings.model_copy(update=own)
-        self.task = Task(order.algorithm, order.classes, settings, order.rounds, order.seed)
+        method = find_method(order.algorithm, federated=True)
+        settings = configure(method, order.settings | own, federated=True)
+        self.task = Task(method, order.classes, settings, order.rounds, order.seed)
         domain = read_client_folder(Path(str(config["data"])).expanduser(), order.classes)
         [self._domain], self.notes = readable([domain], order.classes, settings.skip_unreadable)
         check_splits({domain.name: len(self._domain.paths)}, HOLDOUT_FRACTION, [], 1)
@@ -83,9 +84,4 @@ class _Site:
         return split_domain(size, self.order.number, self.order.seed, HOLDOUT_FRACTION, False)
 
     def feed(self) -> Feed:
-        task = self.task
-        assert task.settings.image_size is not None
-        images = ImageFeed([self._domain], task.settings.image_size, task.device)
-        if find_steps(task.algorithm).reads_images:
-            return images
-        return FeatureFeed(images, task.backbone, task.settings)
+        return feed_of(self.task, [self._domain])

@@ -1,12 +1,13 @@
 """All that a message holds: tensors, and a few plain values as JSON."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 from pydantic import BaseModel, ConfigDict, Field
 
-from ...config import FederatedSettings
-from ..task import Tensors
+from ...methods.rounds import Tensors
 
 
 class Order(BaseModel):
@@ -14,7 +15,7 @@ class Order(BaseModel):
 
     algorithm: str
     classes: list[str]
-    settings: FederatedSettings
+    settings: dict[str, Any]
     fingerprint: str
     rounds: int
     seed: int

@@ -10,7 +10,7 @@ from flwr.serverapp import Grid
 from ...data.names import check_names
 from ...display import notify
 from ...errors import InputError, RunError, describe
-from ..task import Tensors, Update
+from ...methods.rounds import Tensors, Update
 from .messages import Answer, Greeting, Order, Scored, Trained, pack, unpack
 
 AnyAnswer = TypeVar("AnyAnswer", bound=Answer)
@@ -63,7 +63,7 @@ class Nodes:
         return {}
 
     def _await_all(self) -> None:
-        wanted, deadline = self._order.settings.n_clients, time.monotonic() + self._timeout
+        wanted, deadline = self._order.settings["n_clients"], time.monotonic() + self._timeout
         while (found := len(self._connected())) < wanted and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)
         if found != wanted:

@@ -7,13 +7,13 @@ from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 from pydantic import BaseModel, ConfigDict, Field
 
-from ...config import ROUNDS, ROUNDS_BETWEEN_CHECKPOINTS, FederatedSettings, Words, parse_as
+from ...config import ROUNDS, ROUNDS_BETWEEN_CHECKPOINTS, Words
 from ...data.names import check_names
 from ...display import notify
 from ...errors import InputError
+from ...runs.folder import RunFolder
 from ...toml_files import read_toml, validate
-from ...training.run_folder import RunFolder
-from ..preparing import header_of, make_task
+from ..preparing import federated_header, make_task
 from ..server import Server
 from .messages import Order
 from .nodes import Nodes
@@ -47,12 +47,11 @@ def serve(grid: Grid, path: Path) -> None:
     if len(classes) < len(file.classes):
         raise InputError(f"{path}: classes has {max(classes, key=file.classes.count)!r} twice")
     check_names("classes", [classes])
-    settings = parse_as(FederatedSettings, file.hparams)
-    task = make_task(file.algorithm, classes, settings, (), rounds=file.rounds, seed=file.seed)
+    task = make_task(file.algorithm, classes, file.hparams, (), rounds=file.rounds, seed=file.seed)
     order = Order(
-        algorithm=task.algorithm,
+        algorithm=file.algorithm,
         classes=classes,
-        settings=task.settings,
+        settings=task.settings.model_dump(),
         fingerprint=task.backbone.fingerprint,
         rounds=task.rounds,
         seed=task.seed,
@@ -69,7 +68,7 @@ def serve(grid: Grid, path: Path) -> None:
             "clients": nodes.names,
             "output_dir": str(run.path),
         }
-        server = Server(task, nodes, run, header_of(task, settings, nodes.names, args))
+        server = Server(task, nodes, run, federated_header(task, file.hparams, nodes.names, **args))
         server.train(lambda done: notify(f"{done} of {task.rounds} rounds are done"))
         run.mark_done()
     notify(f"the model is in {run.path}")

@@ -1,0 +1,48 @@
+"""Sweep files of DomainBed's own kind."""
+
+import sys
+from pathlib import Path
+
+from ..data.benchmarks import BENCHMARKS
+from ..display import text_table
+from ..hardware import describe_device
+from ..sweep import placing
+from ..sweep.jobs import Job
+from ..sweep.runner import Sweep
+from .job import train_job
+from .planning import domain_names, plan_jobs
+from .rehearsal import Rehearsal
+
+
+class DomainBedSweep(Sweep):
+    train = staticmethod(train_job)
+
+    def plan(self) -> list[Job]:
+        # Unlike settings are refused before the slow check of the images.
+        jobs = placing.place(plan_jobs(self.spec, self.data_dir, self.out))
+        self._rehearsal = Rehearsal(jobs)
+        for name in sorted(self._rehearsal.datasets.keys() & BENCHMARKS.keys()):
+            envs = list(self._rehearsal.datasets[name])
+            sizes = {Path(env.root).name: len(env) for env in envs}
+            if faults := BENCHMARKS[name].differences(sizes, envs[0].classes):
+                print(f"This is not the published {name}: {'; '.join(faults)}.", file=sys.stderr)
+        return self._rehearsal.with_digests(jobs)
+
+    def describe(self) -> str:
+        hours = {job.folder: self._rehearsal.seconds(job) / 3600 for job in self.unfinished}
+        rows = [
+            [
+                *(job.args[key] for key in ("output_dir", "dataset", "algorithm")),
+                "+".join(domain_names(job.args["dataset"])[i] for i in job.args["test_envs"]),
+                *(str(job.args[key]) for key in ("hparams_seed", "trial_seed")),
+                f"{hours[job.folder]:.2f}" if job.folder in hours else "done",
+            ]
+            for job in self.jobs
+        ]
+        header = ["folder", "dataset", "algorithm", "left out", "draw", "trial", "hours"]
+        total = sum(hours.values())
+        return (
+            f"{text_table(header, rows, left=4)}\n\n{len(rows)} jobs, {len(hours)} to run: about "
+            f"{total:,.{2 if total < 10 else 0}f} hours on one device like this "
+            f"({describe_device()}), from a timed, uncompiled step."
+        )

@@ -1,0 +1,36 @@
+"""`csvpt fit`."""
+
+from typing import Annotated
+
+from typer import Option
+
+from ..config import CHECKPOINT_FREQ, STEPS
+from .options import Assignments, Data, NewRun, assigned
+
+
+def fit(
+    data: Data,
+    out: NewRun,
+    test_domain: Annotated[
+        str | None, Option(metavar="NAME", help="A domain to score, and never train on.")
+    ] = None,
+    algorithm: Annotated[
+        str,
+        Option(help="CSVPTPlus, CSVPT, VPT, SVPT (or ...Shallow), LinearProbe, ZeroShot or MIRO."),
+    ] = "CSVPT",
+    steps: Annotated[int, Option(help="Training steps.")] = STEPS,
+    checkpoint_freq: Annotated[int, Option(help="Steps between evaluations.")] = CHECKPOINT_FREQ,
+    seed: Annotated[int, Option(help="Seeds the splits and the training.")] = 0,
+    assignments: Assignments = None,
+) -> None:
+    """Train on a folder of images. Run it again to resume after an interruption.
+
+    Example: csvpt fit photos --out run --test-domain sketch --set lr=3e-4
+    """
+    from ..methods.registry import find_method, typed
+    from ..training.fitting import fit_folder
+    from .summary import print_summary
+
+    given = typed(assigned(assignments), find_method(algorithm))
+    length = {"steps": steps, "checkpoint_freq": checkpoint_freq}
+    print_summary(fit_folder(data, out, given, test_domain, algorithm, seed=seed, **length))

@@ -1,0 +1,80 @@
+"""Sweep files of the kind "federated". Each job is one simulation."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from ..config import ROUNDS, ROUNDS_BETWEEN_CHECKPOINTS
+from ..data.names import find_name
+from ..data.reading import list_data
+from ..display import text_table
+from ..runs.folder import RunFolder
+from ..sweep.jobs import Job
+from ..sweep.progress import ProgressWriter
+from ..sweep.runner import Sweep
+from .simulation import Simulation
+
+_IDENTITY = ("dataset", "algorithm", "test_envs", "trial_seed")
+
+
+class FederatedSweep(Sweep):
+    def plan(self) -> list[Job]:
+        return [job for dataset in self.spec.datasets for job in self._jobs(dataset)]
+
+    def describe(self) -> str:
+        rows = [
+            [
+                *(job.args[key] for key in ("output_dir", "dataset", "algorithm")),
+                "+".join(job.args["test_domains"]) or "none",
+                str(job.args["trial_seed"]),
+            ]
+            for job in self.jobs
+        ]
+        table = text_table(["folder", "dataset", "algorithm", "left out", "trial"], rows, left=4)
+        return f"{table}\n\n{len(rows)} jobs, {len(self.unfinished)} to run."
+
+    @staticmethod
+    def train(job: Job, run: RunFolder, until: int | None) -> bool:
+        return _simulation(job).train(run, ProgressWriter(run.path, job.args["rounds"]), until)
+
+    def _jobs(self, dataset: str) -> Iterator[Job]:
+        spec, data = self.spec, self.spec.folder_of(dataset, self.data_dir)
+        names = [domain.name for domain in list_data(data)[0]]
+        asked = spec.test_domains or names
+        wanted = {find_name(f"test domain of {dataset}", name, names) for name in asked}
+        for (place, point), algorithm, tests in product(
+            spec.points(), spec.algorithms, spec.left_out(wanted, len(names))
+        ):
+            args: dict[str, Any] = {
+                "kind": spec.kind,
+                "dataset": dataset,
+                "algorithm": algorithm,
+                "test_envs": tests,
+                "test_domains": [names[i] for i in tests],
+                "hparams_seed": 0,
+                "hparams": json.dumps(point.settings(algorithm), sort_keys=True),
+                "rounds": spec.rounds or ROUNDS,
+                "checkpoint_freq": spec.checkpoint_freq or ROUNDS_BETWEEN_CHECKPOINTS,
+            }
+            trials = [
+                _job(args | {"trial_seed": t}, data, self.out / place) for t in range(spec.n_trials)
+            ]
+            digest = _simulation(trials[0]).header["args"]["data_digest"]
+            yield from (job.model_copy(update={"data_digest": digest}) for job in trials)
+
+
+def _job(args: dict[str, Any], data: Path, point: Path) -> Job:
+    identity = json.dumps([args[key] for key in _IDENTITY]).encode()
+    folder = point / hashlib.md5(identity, usedforsecurity=False).hexdigest()
+    args = args | {"output_dir": str(folder)}
+    return Job(args=args, directory=os.getcwd(), dataset_folder=str(data))
+
+
+def _simulation(job: Job) -> Simulation:
+    args, keys = job.args, ("test_domains", "algorithm", "rounds", "checkpoint_freq", "dataset")
+    places = Path(str(job.dataset_folder)), Path(args["output_dir"])
+    return Simulation(*places, job.given, seed=args["trial_seed"], **{k: args[k] for k in keys})

@@ -1,0 +1,1 @@
+"""Backbone + prompts + head: what is computed, whoever trains it."""

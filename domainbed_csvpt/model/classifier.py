@@ -1,0 +1,100 @@
+"""Backbone + prompts + head."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..backbones import Backbone
+from ..config import Settings
+from ..errors import InputError
+from .adapters import AttentionChanges
+from .encoder import Encoder
+from .prompts import Prompts
+from .tower import Tower
+
+
+class Classifier(nn.Module):
+    """ImageNet-normalised RGB images -> one logit for each of `classes`.
+
+    Its parameters and its `state_dict()` are the trained tensors alone. The frozen backbone
+    follows them to their device.
+    """
+
+    def __init__(
+        self,
+        backbone: Backbone,
+        classes: Sequence[str],
+        settings: Settings,
+        head: nn.Module,
+        prompts: Prompts | None = None,
+        attention: AttentionChanges | None = None,
+    ) -> None:
+        super().__init__()
+        self.classes = list(classes)
+        self.image_size = backbone.image_size
+        self.prompts, self.attention = prompts, attention
+        self.head: Any = head
+        self._backbone, self._settings = backbone, settings
+        self._encoder: Encoder | None = None
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.head(self.features(images))
+
+    def features(self, images: Tensor) -> Tensor:
+        """The backbone's image feature, under the prompts."""
+        if images.ndim != 4 or images.shape[1] != 3 or not images.is_floating_point():
+            raise InputError(
+                "images must be floats of shape [batch, 3, height, width], "
+                f"not {images.dtype} of shape {list(images.shape)}"
+            )
+        return self._encode(images)
+
+    def _trained_backbone(self) -> Backbone:
+        """The backbone that the prompts and the head work with."""
+        return self._backbone
+
+    def _merged(self) -> "Classifier":
+        """The same function, with any low-rank updates added into a backbone of its own."""
+        if self.attention is None or self.attention.up is None:
+            return self
+        backbone = replace(self._backbone, model=self._backbone.replica())
+        self.attention.merge_into(backbone.vit)
+        merged = copy.deepcopy(self, {id(self._backbone): backbone})
+        assert merged.attention is not None
+        merged.attention.down = merged.attention.up = None
+        return merged
+
+    def _encode(self, images: Tensor) -> Tensor:
+        like, encoder = next(self.parameters()), self._encoder
+        if encoder is None or (encoder.device, encoder.dtype) != (like.device, like.dtype):
+            with torch.inference_mode(False):  # it may be used for training later
+                encoder = Encoder(
+                    self._backbone, self.prompts, self.attention, self._settings, like
+                )
+            self._encoder = encoder
+        return encoder(images, self.training)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy builds its own encoder: compiled code can't be pickled.
+        return {**super().__getstate__(), "_encoder": None}
+
+
+class TunedClassifier(Classifier):
+    """A classifier whose whole backbone is trained, and so is part of its `state_dict()`."""
+
+    def __init__(
+        self, backbone: Backbone, classes: Sequence[str], settings: Settings, head: Any
+    ) -> None:
+        super().__init__(backbone, classes, settings, head)
+        head.reset_parameters()  # as DomainBed's fine-tuned baselines start
+        self.tower = Tower(backbone, settings.precision)
+
+    def _trained_backbone(self) -> Backbone:
+        return replace(self._backbone, model=self.tower.vit)
+
+    def _encode(self, images: Tensor) -> Tensor:
+        return self.tower(images)

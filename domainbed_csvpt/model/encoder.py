@@ -1,0 +1,154 @@
+"""Images -> features on one device, by the hooked reference or by the fast path."""
+
+import os
+import shutil
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ..backbones import Backbone
+from ..backbones.block import Block, Changes
+from ..backbones.families import inspect_vit
+from ..backbones.vit import ViT
+from ..config import EVAL_BATCH_SIZE, Settings
+from ..hardware import DTYPES, resolve_precision, run_in
+from .adapters import AttentionChanges
+from .patching import PromptHooks
+from .prompts import Prompts
+
+IMAGENET_MEAN = (0.485, 0.456, 0.406)
+IMAGENET_STD = (0.229, 0.224, 0.225)
+
+# The least training work, in floating-point operations, that repays compiling.
+_WORTH_COMPILING = {"cuda": 3e15, "cpu": 1e15}
+
+
+class FastLayer(nn.Module):
+    """Stands in for one of a library's blocks. The rest of its forward pass is still its own."""
+
+    def __init__(
+        self,
+        vit: ViT,
+        layer: int,
+        prompts: Prompts | None,
+        changes: AttentionChanges | None,
+        dtype: torch.dtype,
+    ) -> None:
+        super().__init__()
+        updated = changes is not None and changes.up is not None
+        self.block = Block(vit.parts(vit.blocks[layer]), dtype, updated=updated)
+        self.layer, self.prompts, self.changes = layer, prompts, changes
+        self.tokens, self.is_last = vit.tokens, layer == len(vit.blocks) - 1
+        self.class_token_only = self.is_last and vit.pools_class_token
+
+    def forward(self, x: Tensor, rope: Tensor | None = None, **no_masks: object) -> Tensor:
+        x = x.to(torch.promote_types(x.dtype, torch.float32))  # the residual sum stays precise
+        passing = None
+        if self.prompts is not None and self.layer in self.prompts.placement.blocks:
+            passing = self.prompts(x, self.layer)
+            if self.prompts.placement.flows_on:
+                x, passing = torch.cat([x, passing], dim=1), None
+        changes = Changes() if self.changes is None else self.changes(self.layer)
+        x = self.block(x, passing, changes, rope, self.class_token_only)
+        return x[:, : self.tokens] if self.is_last else x
+
+
+def use_fast_layers(
+    replica: nn.Module,
+    prompts: Prompts | None,
+    changes: AttentionChanges | None,
+    dtype: torch.dtype,
+) -> list[FastLayer]:
+    vit = inspect_vit(replica)
+    layers = [FastLayer(vit, i, prompts, changes, dtype) for i in range(len(vit.blocks))]
+    for i, layer in enumerate(layers):
+        replica.set_submodule(f"{vit.stack}.{i}", layer)
+    return layers
+
+
+class InputAdapter(nn.Module):
+    """ImageNet-normalised images of any size -> the backbone's own normalisation and size."""
+
+    gain: Tensor
+    offset: Tensor
+
+    def __init__(self, backbone: Backbone, dtype: torch.dtype = torch.float32) -> None:
+        super().__init__()
+        self.size = (backbone.image_size, backbone.image_size)
+        mean, std, own_mean, own_std = (
+            torch.tensor(values, dtype=torch.float64).view(3, 1, 1)
+            for values in (IMAGENET_MEAN, IMAGENET_STD, backbone.mean, backbone.std)
+        )
+        self.register_buffer("gain", (std / own_std).to(dtype), persistent=False)
+        self.register_buffer("offset", ((mean - own_mean) / own_std).to(dtype), persistent=False)
+
+    def forward(self, images: Tensor) -> Tensor:
+        if images.shape[-2:] != self.size:
+            images = F.interpolate(images, self.size, mode="bilinear", antialias=True)
+        return torch.addcmul(self.offset, images, self.gain)
+
+
+class Encoder:
+    """A replica of the backbone, set up for the device and type of the tensor `like`.
+
+    It is no nn.Module, so that its owner's `state_dict()` and `train()` never reach it.
+    """
+
+    def __init__(
+        self,
+        backbone: Backbone,
+        prompts: Prompts | None,
+        changes: AttentionChanges | None,
+        settings: Settings,
+        like: Tensor,
+    ) -> None:
+        self.device, self.dtype = like.device, like.dtype
+        self.precision = resolve_precision(settings.precision, self.device)
+        self._adapt = InputAdapter(backbone, self.dtype).to(self.device)
+        self._model = backbone.replica().to(self.dtype)
+        if backbone.is_vit and not settings.reference:
+            working = self.dtype if self.precision == "fp32" else DTYPES[self.precision]
+            use_fast_layers(self._model, prompts, changes, working)
+        elif prompts is not None:
+            PromptHooks(vit := inspect_vit(self._model), prompts)
+            if changes is not None:
+                changes.hook(vit)
+        self._model.to(self.device)
+        self._compiles = _should_compile(backbone, settings, self.device)
+        self._compiled: Callable[[Encoder, Tensor], Tensor] | None = None
+
+    def __call__(self, images: Tensor, training: bool) -> Tensor:
+        """ImageNet-normalised images, [B, 3, H, W] -> features, [B, F]."""
+        images = self._adapt(images)
+        # Each batch size is compiled anew, so an evaluation's short last batch is not.
+        if not (self._compiles and (training or len(images) == EVAL_BATCH_SIZE)):
+            return self._encode(images)
+        if self._compiled is None:
+            mode = "reduce-overhead" if self.device.type == "cuda" else None  # CUDA graphs
+            self._compiled = torch.compile(Encoder._encode, mode=mode, dynamic=False)
+        torch.compiler.cudagraph_mark_step_begin()
+        return self._compiled(self, images).clone()  # a graph's next replay reuses its output
+
+    def _encode(self, images: Tensor) -> Tensor:
+        return run_in(self.precision, self._model, images)
+
+
+def _should_compile(backbone: Backbone, settings: Settings, device: torch.device) -> bool:
+    if settings.reference or settings.compile is False:
+        return False
+    if settings.compile is True:
+        return True
+    if not backbone.is_vit:
+        return False  # its work is not counted
+    if device.type not in _WORTH_COMPILING or not shutil.which(os.environ.get("CXX", "g++")):
+        return False
+    if device.type == "cuda" and torch.cuda.get_device_capability(device)[0] < 7:
+        return False  # too old for Triton
+    if device.type == "cpu" and resolve_precision(settings.precision, device) == "fp32":
+        return False  # matrix products take nearly all the time, and it gains nothing
+    vit = backbone.vit
+    images = (settings.total_steps or 0) * (settings.batch_size or 0) * 3  # usually 3 sources
+    per_image = 48 * len(vit.blocks) * vit.width**2 * vit.tokens  # forward and backward
+    return images * per_image >= _WORTH_COMPILING[device.type]

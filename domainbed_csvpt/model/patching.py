@@ -1,0 +1,138 @@
+"""Equations 9 and 10: hooks that carry prompts through a library's own ViT."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from ..backbones.families import inspect_vit
+from ..backbones.vit import ViT, fit_rotary
+from ..config import Settings, parse_as, unknown
+from ..errors import InputError
+from .prompts import Placement, PromptInit, Prompts
+
+
+class PromptShape(Settings):
+    n_prompts: int = Field(default=10, gt=0)
+    prompt_init: PromptInit = "stable"
+
+
+@dataclass(frozen=True)
+class Variant:
+    common: bool
+    specific: bool
+    deep: bool
+
+    def new_prompts(self, vit: ViT, n_prompts: int, init: PromptInit) -> Prompts:
+        prompts = Prompts(
+            Placement(range(len(vit.blocks) if self.deep else 1), flows_on=not self.deep),
+            n_prompts,
+            tokens=vit.tokens,
+            width=vit.width,
+            common=self.common,
+            specific=self.specific,
+        )
+        prompts.initialise(init, vit.patch_size)
+        return prompts
+
+
+VARIANTS = {
+    "CSVPT": Variant(common=True, specific=True, deep=True),
+    "VPT": Variant(common=True, specific=False, deep=True),
+    "SVPT": Variant(common=False, specific=True, deep=True),
+    "CSVPTShallow": Variant(common=True, specific=True, deep=False),
+    "VPTShallow": Variant(common=True, specific=False, deep=False),
+    "SVPTShallow": Variant(common=False, specific=True, deep=False),
+}
+
+
+class PromptHooks:
+    """Appends prompts before each prompted block, and strips them after the last block.
+
+    The hooks are bound methods, which unlike closures follow `deepcopy` and pickling.
+    """
+
+    def __init__(self, vit: ViT, prompts: Prompts) -> None:
+        self.prompts = prompts
+        self._handles = [
+            block.register_forward_pre_hook(partial(self._insert, layer), with_kwargs=True)
+            for layer, block in enumerate(vit.blocks)
+        ]
+        self._handles.append(vit.blocks[-1].register_forward_hook(self._strip))
+
+    def remove(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+
+    def _insert(
+        self, layer: int, _block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        if kwargs.get("rope") is not None:
+            kwargs = kwargs | {"rope": fit_rotary(kwargs["rope"], self.prompts.n_prompts)}
+        if layer not in self.prompts.placement.blocks:
+            return args, kwargs
+        context = args[0][:, : -self.prompts.n_prompts] if layer else args[0]
+        return (torch.cat([context, self.prompts(context, layer)], dim=1), *args[1:]), kwargs
+
+    def _strip(self, _block: nn.Module, _args: tuple[Any, ...], output: Tensor) -> Tensor:
+        return output[:, : -self.prompts.n_prompts]
+
+
+class PromptPatch:
+    """What `add_prompts` did to a model. `remove()`, or leaving a `with` block, undoes it."""
+
+    def __init__(self, visual: nn.Module, vit: ViT, prompts: Prompts) -> None:
+        self.prompts = prompts
+        self._visual = visual
+        self._trainable = [p for p in visual.parameters() if p.requires_grad]
+        self._modes = [(module, module.training) for module in visual.modules()]
+        visual.requires_grad_(False).eval()
+        visual.prompts = prompts
+        self._hooks = PromptHooks(vit, prompts)
+        self._eval_hook = visual.register_forward_pre_hook(self._stay_in_eval)
+
+    def remove(self) -> None:
+        """Make the model the library's again."""
+        if getattr(self._visual, "prompts", None) is not self.prompts:
+            return
+        self._hooks.remove()
+        self._eval_hook.remove()
+        del self._visual.prompts
+        for parameter in self._trainable:
+            parameter.requires_grad_(True)
+        for module, training in self._modes:
+            module.training = training
+
+    def __enter__(self) -> "PromptPatch":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.remove()
+
+    def _stay_in_eval(self, visual: nn.Module, _args: tuple[Any, ...]) -> None:
+        # Patch dropout would change the number of tokens that W mixes.
+        visual.eval()
+
+
+def add_prompts(
+    visual: nn.Module,
+    algorithm: str = "CSVPT",
+    *,
+    n_prompts: int = 10,
+    prompt_init: PromptInit = "stable",
+) -> PromptPatch:
+    """Freeze an open_clip (`model.visual`) or timm ViT, and give it trainable prompts, in place.
+
+    The prompts become the submodule `visual.prompts`, so they move and are saved with the model.
+    """
+    if algorithm not in VARIANTS:
+        raise InputError(unknown("prompt variant", algorithm, VARIANTS))
+    settings = parse_as(PromptShape, {"n_prompts": n_prompts, "prompt_init": prompt_init})
+    vit = inspect_vit(visual)
+    if any(isinstance(module, Prompts) for module in visual.modules()):
+        raise InputError("this model has prompts already: call remove() on the earlier patch")
+    prompts = VARIANTS[algorithm].new_prompts(vit, settings.n_prompts, settings.prompt_init)
+    return PromptPatch(visual, vit, prompts.to(next(visual.parameters()).device))

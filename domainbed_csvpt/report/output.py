@@ -1,0 +1,94 @@
+"""Prints a report in one format, and writes it in all."""
+
+import sys
+from collections.abc import Callable, Sequence
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+
+from pydantic import TypeAdapter, ValidationError
+
+from ..checkout import find_checkout, make_importable
+from ..config import unknown
+from ..display import visible
+from ..errors import InputError
+from ..explain.distances import FILE_ENDING, Distances
+from ..files import write_whole
+from .contents import Report, build_report
+from .documents import as_latex, as_markdown, as_text
+from .figures import draw_figures
+from .lines import as_csv, as_json
+from .page import as_html
+
+_FILES = {"markdown": "md", "latex": "tex", "csv": "csv", "json": "jsonl", "html": "html"}
+
+
+def print_report(
+    sweep: Path,
+    form: str,
+    out: Path | None,
+    *,
+    rules: Sequence[str],
+    compare: tuple[str, str] | None,
+    details: bool,
+) -> None:
+    if form not in ("text", *_FILES):
+        raise InputError(unknown("format", form, ["text", *_FILES]))
+    if out is not None and (
+        out.is_file() or out.suffix.lstrip(".") in ("png", "pdf", *_FILES.values())
+    ):
+        raise InputError(f"--out takes a folder for all the files. For one: --format NAME > {out}")
+    if stored := sorted(sweep.glob(f"*{FILE_ENDING}")):
+        _print_distances(stored, form, out)
+        return
+    report = build_report(sweep, rules=rules, compare=compare, stock_names=_stock_names)
+    if form in ("json", "csv", "latex") or not report.scores:
+        for run in report.left_out:
+            print(visible(f"Left out: {run.folder}: {run.reason}"), file=sys.stderr)
+    if not report.scores:
+        raise InputError(
+            f"{sweep} has no finished runs that {' or '.join(rules) or 'any'} selection can score"
+        )
+    figures = draw_figures(report) if out or form == "html" else {}
+    writers: dict[str, Callable[[Report], str]] = {
+        "text": partial(as_text, details=details),
+        "markdown": as_markdown,
+        "latex": as_latex,
+        "csv": as_csv,
+        "json": as_json,
+        "html": partial(as_html, figures=figures),
+    }
+    print(writers[form](report), end="")
+    if out is not None:
+        files = {
+            # The byte-order mark tells a spreadsheet that the file is UTF-8.
+            f"report.{suffix}": writers[name](report).encode(
+                "utf-8-sig" if name == "csv" else "utf-8", "replace"
+            )
+            for name, suffix in _FILES.items()
+        }
+        out.mkdir(parents=True, exist_ok=True)
+        for name, content in (files | figures).items():
+            write_whole(out / name, content)
+        print(f"Wrote {', '.join(files | figures)} in {out}", file=sys.stderr)
+
+
+def _print_distances(files: Sequence[Path], form: str, out: Path | None) -> None:
+    if out or form not in ("text", "json"):
+        raise InputError(f"distances are shown as text or json; {files[0].parent} has the heat map")
+    for file in files:
+        try:
+            distances = TypeAdapter(Distances).validate_json(file.read_bytes())
+        except ValidationError as error:
+            raise InputError(f"{file} is damaged: {error.errors()[0]['msg']}") from error
+        distances.show(as_json=form == "json")
+
+
+def _stock_names(dataset: str) -> Sequence[str]:
+    if find_checkout() is None:
+        return ()
+    make_importable()
+    try:
+        return vars(import_module("domainbed.datasets"))[dataset].ENVIRONMENTS or ()
+    except (ImportError, KeyError, InputError):
+        return ()

@@ -1,0 +1,1 @@
+"""The ways to run jobs: on this machine, on Ray and on Slurm."""

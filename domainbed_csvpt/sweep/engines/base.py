@@ -1,0 +1,32 @@
+"""What an engine is: something that has a job function called once for each folder."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pkgutil import resolve_name
+from typing import Literal
+
+POLL_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class Outcome:
+    folder: str
+    state: Literal["done", "paused", "busy", "failed"]  # busy: another runner has the job
+    cause: str = ""
+
+
+@dataclass(frozen=True)
+class Task:
+    """One call of the job function. It travels between machines, so it holds only names."""
+
+    folder: str
+    wait: bool  # for another runner that has the job
+
+    def __call__(self) -> Outcome:
+        return resolve_name("domainbed_csvpt.sweep.attempt:run_job")(self.folder, self.wait)
+
+
+# An engine yields the outcomes since it last did, about every POLL_SECONDS, until it has no more.
+Engine = Callable[[Sequence[Task]], Iterator[list[Outcome]]]
+EngineStarter = Callable[[], AbstractContextManager[Engine]]

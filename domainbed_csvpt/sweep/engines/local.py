@@ -1,0 +1,87 @@
+"""The `csvpt` engine: a long-lived worker process for each GPU, or one without any."""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from functools import partial
+from queue import SimpleQueue
+
+import torch
+
+from .base import POLL_SECONDS, Engine, Outcome, Task
+
+
+class _Worker:
+    """A process that runs one task after another. If it dies, the next task gets a new one."""
+
+    def __init__(self, environment: dict[str, str]) -> None:
+        self._environment = environment
+        self._process: subprocess.Popen[str] | None = None
+
+    def run(self, task: Task) -> Outcome:
+        if self._process is None or self._process.poll() is not None:
+            self._process = subprocess.Popen(
+                [sys.executable, "-m", "domainbed_csvpt.sweep.engines.worker"],
+                env=self._environment,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                text=True,
+                start_new_session=True,  # Ctrl-C is for the runner, which then stops it
+            )
+        process = self._process
+        assert process.stdin and process.stdout
+        with suppress(BrokenPipeError):
+            print(json.dumps(asdict(task)), file=process.stdin, flush=True)
+        if answer := process.stdout.readline():
+            return Outcome(**json.loads(answer))
+        status = process.wait()
+        cause = f"signal {-status} (out of memory?)" if status < 0 else f"status {status}"
+        return Outcome(task.folder, "failed", f"its worker process ended with {cause}")
+
+    def stop(self) -> None:
+        if self._process is not None:
+            self._process.kill()
+            self._process.wait()
+
+
+@contextmanager
+def start() -> Iterator[Engine]:
+    yield partial(_run, worker_environments())
+
+
+def worker_environments() -> list[dict[str, str]]:
+    shared = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    count = torch.cuda.device_count()
+    visible = [gpu.strip() for gpu in shared.get("CUDA_VISIBLE_DEVICES", "").split(",")]
+    gpus = visible[:count] if visible[0] else [str(gpu) for gpu in range(count)]
+    return [shared | {"CUDA_VISIBLE_DEVICES": gpu} for gpu in gpus] or [shared]
+
+
+def _run(environments: Sequence[dict[str, str]], tasks: Sequence[Task]) -> Iterator[list[Outcome]]:
+    workers = [_Worker(environment) for environment in environments]
+    idle: SimpleQueue[_Worker] = SimpleQueue()
+    for worker in workers:
+        idle.put(worker)
+
+    def on_idle_worker(task: Task) -> Outcome:
+        worker = idle.get()
+        try:
+            return worker.run(task)
+        finally:
+            idle.put(worker)
+
+    pool = ThreadPoolExecutor(len(workers))
+    try:
+        pending = {pool.submit(on_idle_worker, task) for task in tasks}
+        while pending:
+            finished, pending = wait(pending, POLL_SECONDS, FIRST_COMPLETED)
+            yield [future.result() for future in finished]
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+        for worker in workers:
+            worker.stop()

@@ -1,0 +1,176 @@
+"""A sweep file, with what `--set` changes in it."""
+
+from collections.abc import Collection, Iterator, Mapping
+from itertools import product
+from pathlib import Path
+from typing import Annotated, Any, Literal
+from urllib.parse import quote
+
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
+
+from ..config import HOLDOUT_FRACTION, unknown
+from ..data.benchmarks import BENCHMARKS
+from ..errors import InputError
+from ..methods.registry import setting_owners, typed
+from ..toml_files import read_toml, validate
+
+Rule = Literal["training-domain", "test-domain", "oracle", "leave-one-out"]
+Protocol = Literal["leave-one-out", "one-source", "seen-domains"]
+Names = Annotated[list[str], Field(min_length=1)]
+Count = Annotated[int, Field(gt=0)]
+
+_LISTS = ("datasets", "algorithms", "selection", "test_domains", "protocols")
+_TABLES = ("hparams", "grid", "folders")
+_GRID_ARGUMENTS = ("holdout_fraction", "steps")
+_KEYS_OF_KIND = {
+    "domainbed": {"selection", "n_hparams", "steps", "holdout_fraction", "skip_model_save"},
+    "federated": {"protocols", "rounds"},
+}
+_TRAINING_KEYS = {"algorithms", "test_domains", "n_trials", "checkpoint_freq"}
+
+
+class SweepFile(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False)
+
+    kind: Literal["domainbed", "federated", "distance"] = "domainbed"
+    datasets: Names
+    algorithms: list[str] = []
+    selection: Annotated[list[Rule], Field(min_length=1)] = ["training-domain"]
+    test_domains: Names | None = None  # None: each in turn
+    n_hparams: Count = 1
+    n_trials: Count = 1
+    steps: Count | None = None
+    rounds: Count | None = None
+    protocols: Annotated[list[Protocol], Field(min_length=1)] = ["leave-one-out"]
+    checkpoint_freq: Count | None = None
+    holdout_fraction: float = Field(default=HOLDOUT_FRACTION, gt=0, lt=1)
+    skip_model_save: bool = False
+    hparams: dict[str, Any] = {}
+    grid: dict[str, Annotated[list[Any], Field(min_length=1)]] = {}
+    folders: dict[str, str] = {}
+
+    def settings(self, algorithm: str) -> dict[str, Any]:
+        """`[hparams]`, and over them the algorithm's own `[hparams.NAME]`."""
+        own = _algorithm_tables(self.hparams)
+        return {k: v for k, v in self.hparams.items() if k not in own} | own.get(algorithm, {})
+
+    def folder_of(self, dataset: str, data_dir: Path | None) -> Path:
+        """For the kinds that read their data without DomainBed."""
+        if dataset in self.folders:
+            return Path(self.folders[dataset])
+        if dataset not in BENCHMARKS:
+            raise InputError(unknown("dataset", dataset, [*BENCHMARKS, *self.folders]))
+        if data_dir is None:
+            raise InputError(f"give --data-dir, the folder that holds {dataset}")
+        if not (folder := data_dir / BENCHMARKS[dataset].folder).is_dir():
+            raise InputError(f"there is no folder {folder}")
+        return folder
+
+    def left_out(self, wanted: Collection[int], n_domains: int) -> list[list[int]]:
+        """Each job's test domains, by the protocols."""
+        everything = range(n_domains)
+        by_protocol: dict[str, list[list[int]]] = {
+            "leave-one-out": [[i] for i in sorted(wanted)],
+            "one-source": [
+                [i for i in everything if i != s] for s in everything if {*wanted} - {s}
+            ],
+            "seen-domains": [[]],
+        }
+        found = (tuple(tests) for protocol in self.protocols for tests in by_protocol[protocol])
+        return [
+            *map(list, dict.fromkeys(found))
+        ]  # with two domains, the first two protocols are one
+
+    def points(self) -> Iterator[tuple[str, "SweepFile"]]:
+        """Each point of the grid: its folder's name, which is empty with no grid, and its sweep."""
+        keys = sorted(self.grid)
+        for values in product(*(self.grid[key] for key in keys)):
+            point = dict(zip(keys, values, strict=True))
+            name = ",".join(f"{key}={quote(str(value), safe='')}" for key, value in point.items())
+            arguments = {key: point.pop(key) for key in _GRID_ARGUMENTS if key in point}
+            changes = arguments | {"hparams": self.hparams | point, "grid": {}}
+            yield name, validate(SweepFile, self.model_dump() | changes, "grid")
+
+
+def read_sweep_file(path: Path, overrides: Mapping[str, str]) -> SweepFile:
+    content = read_toml(path)
+    if strays := [key for key in _TABLES if not isinstance(content.setdefault(key, {}), dict)]:
+        raise InputError(f"{path}: {strays[0]} should be a table, which begins with [{strays[0]}]")
+    _refuse_misplaced(content, path)
+    for name, folder in content["folders"].items():
+        if isinstance(folder, str):
+            content["folders"][name] = str(path.absolute().parent / Path(folder).expanduser())
+    own = _algorithm_tables(content["hparams"])
+    if strays := [name for name in own if name not in content.get("algorithms", [])]:
+        raise InputError(f"{path}: [hparams.{strays[0]}] names none of the file's algorithms")
+    for key, text in overrides.items():
+        _override(content, key, text)
+    for table, key in product(own.values(), [*overrides, *content["grid"]]):
+        table.pop(key, None)  # what is set or varied holds for every algorithm
+    sweep = validate(SweepFile, content, str(path))
+    _refuse_other_kinds(sweep, path)
+    for key, values in [*sweep.grid.items(), *((key, content.get(key, [])) for key in _LISTS)]:
+        if twice := [value for i, value in enumerate(values) if value in values[:i]]:
+            raise InputError(f"{path}: {key} has {twice[0]!r} twice")
+    return sweep
+
+
+def _algorithm_tables(hparams: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    settings = setting_owners(federated=True)
+    return {k: v for k, v in hparams.items() if isinstance(v, dict) and k not in settings}
+
+
+def _refuse_other_kinds(sweep: SweepFile, path: Path) -> None:
+    trains = sweep.kind != "distance"
+    own = _KEYS_OF_KIND[sweep.kind] | _TRAINING_KEYS if trains else set()
+    others = _TRAINING_KEYS.union(*_KEYS_OF_KIND.values()) - own
+    given = {*sweep.model_fields_set, *sweep.grid}
+    if strays := sorted(given & others) or ([] if trains else list(sweep.grid)):
+        mend = ": its length is rounds" if strays[0] == "steps" and trains else ""
+        raise InputError(f'{path}: a sweep of the kind "{sweep.kind}" has no {strays[0]}{mend}')
+    if trains and not sweep.algorithms:
+        raise InputError(f'{path}: it needs a line like algorithms = ["NAME"]')
+
+
+def _refuse_misplaced(content: dict[str, Any], path: Path) -> None:
+    for key in content.keys() & setting_owners(federated=True).keys():
+        raise InputError(f"{path}: {key} is a setting, and goes under [hparams]")
+    for table in _TABLES:
+        for key in content[table].keys() & SweepFile.model_fields.keys():
+            if table != "grid" or key not in _GRID_ARGUMENTS:
+                raise InputError(f"{path}: {key} stands under [{table}]: move it above the tables")
+    for key in content["grid"].keys() & {*content, *content["hparams"]}:
+        raise InputError(f"{path}: {key} has a value of its own and values under [grid]: keep one")
+
+
+def _override(content: dict[str, Any], key: str, text: str) -> None:
+    table, _, name = key.partition(".") if "." in key else ("", "", key)
+    if table not in ("", *_TABLES) or (not table and key in _TABLES):
+        raise InputError(f"--set {key}: write KEY, grid.KEY or folders.NAME before the =")
+    if table == "folders":
+        content["folders"][name] = str(Path(text).expanduser().absolute())
+    elif table == "grid" or name in content["grid"]:
+        content["grid"][name] = [_typed(name, item) for item in _items(text)]
+    elif name in _LISTS:
+        content[name] = _items(text)
+    else:
+        place = content if name in SweepFile.model_fields else content["hparams"]
+        place[name] = _typed(name, text)
+
+
+def _items(text: str) -> list[str]:
+    """`a,b`, or a list as the file would have it."""
+    items = text.removeprefix("[").removesuffix("]").split(",")
+    return [item.strip().strip("\"'") for item in items if item.strip()]
+
+
+def _typed(key: str, text: str) -> Any:
+    """The value that `text` spells. What is none stays text, and is refused when it is checked."""
+    if key in setting_owners(federated=True):
+        return typed({key: text})[key]
+    for kind in (int, float, bool):
+        try:
+            return TypeAdapter(kind).validate_python(text)
+        except ValidationError:
+            continue
+    return text
