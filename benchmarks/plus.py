@@ -16,7 +16,8 @@ from support import hardware, random_clip
 
 from domainbed_csvpt.backbones import load_backbone
 from domainbed_csvpt.config import STEPS
-from domainbed_csvpt.methods.registry import configure, find_method
+from domainbed_csvpt.methods.registry import find_method
+from domainbed_csvpt.methods.settings import configure
 
 N_CLASSES = 345  # DomainNet's, which has the largest head
 

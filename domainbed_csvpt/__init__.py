@@ -6,14 +6,20 @@ The names in `__all__` are the whole Python API; every submodule is private.
 # Every Python start imports this file, so it imports nothing, not even `typing`.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from .methods.base import Method
     from .model.patching import add_prompts
     from .runs.loading import load
     from .training.fitting import fit
 
 __version__ = "0.1.0"
-__all__ = ["add_prompts", "fit", "load"]
+__all__ = ["Method", "add_prompts", "fit", "load"]
 
-_HOMES = {"add_prompts": ".model.patching", "fit": ".training.fitting", "load": ".runs.loading"}
+_HOMES = {
+    "Method": ".methods.base",
+    "add_prompts": ".model.patching",
+    "fit": ".training.fitting",
+    "load": ".runs.loading",
+}
 
 
 def __getattr__(name: str) -> object:

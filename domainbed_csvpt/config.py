@@ -29,7 +29,8 @@ CLASSES_KEY = "class_names"
 DOMAINS_KEY = "domain_names"
 FINGERPRINT_KEY = "backbone_fingerprint"
 REVISION_KEY = "backbone_revision"
-RECORD_KEYS = {ALGORITHM_KEY, CLASSES_KEY, DOMAINS_KEY, FINGERPRINT_KEY, REVISION_KEY}
+SEARCH_KEY = "csvpt_search"  # what a sweep file, or a user's method, has drawn at random
+RECORD_KEYS = {SEARCH_KEY, ALGORITHM_KEY, CLASSES_KEY, DOMAINS_KEY, FINGERPRINT_KEY, REVISION_KEY}
 
 Words = Annotated[str, Field(pattern=r"\S")]
 

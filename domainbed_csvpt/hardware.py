@@ -1,6 +1,9 @@
 """Which device and precision this machine is best used with."""
 
 import os
+import re
+from contextlib import suppress
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +26,23 @@ def describe_device() -> str:
     if device.type == "cuda":
         return f"cuda: {torch.cuda.get_device_name()}"
     return f"cpu: {usable_cores()} cores" if device.type == "cpu" else device.type
+
+
+def peak_memory_gb() -> float | None:
+    """A GPU's tensors, or else all that this process held in memory. None where that is unknown."""
+    if torch.cuda.is_initialized():
+        return torch.cuda.max_memory_allocated() / 2**30
+    with suppress(OSError):
+        if found := re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text()):
+            return int(found[1]) / 2**20
+    return None
+
+
+def reset_peak_memory() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.reset_peak_memory_stats()
+    with suppress(OSError):
+        Path("/proc/self/clear_refs").write_text("5")
 
 
 def resolve_precision(precision: str, device: torch.device) -> str:

@@ -74,7 +74,7 @@ def encoded(monkeypatch, tmp_path):
     def counted(encoder, x, *more):
         if len(sizes) == sizes.stop_after:
             raise KeyboardInterrupt
-        sizes.append(len(x))
+        sizes.append(x.shape[0])
         return encode(encoder, x, *more)
 
     sizes, encode = Sizes(), Encoder.__call__

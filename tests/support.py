@@ -21,7 +21,8 @@ from PIL import Image
 from safetensors.torch import save_file
 
 from domainbed_csvpt.backbones import load_backbone
-from domainbed_csvpt.methods.registry import configure, find_method, methods
+from domainbed_csvpt.methods.registry import find_method, methods
+from domainbed_csvpt.methods.settings import configure
 from domainbed_csvpt.model import patching
 from domainbed_csvpt.runs.folder import RunFolder
 from domainbed_csvpt.sweep.jobs import Job

@@ -22,7 +22,8 @@ from torchvision.transforms import functional as TF
 from domainbed_csvpt import fit
 from domainbed_csvpt.cli import predict
 from domainbed_csvpt.errors import InputError
-from domainbed_csvpt.methods.registry import find_method, typed
+from domainbed_csvpt.methods.registry import find_method
+from domainbed_csvpt.methods.settings import typed
 
 NAMES = ["<b>", "=1+1", "a_b&c \u72ac"]
 

@@ -15,8 +15,9 @@ from domainbed_csvpt.federated.preparing import make_task
 from domainbed_csvpt.federated.server import fault_in, first_state
 from domainbed_csvpt.methods import diprompt
 from domainbed_csvpt.methods.diprompt import EnsembleHead
-from domainbed_csvpt.methods.registry import configure, find_method
+from domainbed_csvpt.methods.registry import find_method
 from domainbed_csvpt.methods.rounds import ClientSettings, Task, Update
+from domainbed_csvpt.methods.settings import configure
 
 CLASSES = ["ant", "bee", "cat"]
 

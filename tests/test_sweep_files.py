@@ -60,10 +60,12 @@ def plan(clip, file=ROOT / "sweeps/table-1.toml", **changes):
 
 
 @pytest.mark.parametrize("file", FILES, ids=lambda file: file.stem)
-def test_a_file_states_its_command_job_count_and_published_scores(file, clip):
+def test_a_file_states_its_command_job_count_and_published_scores(file, clip, benchmarks, tmp_path):
     text = file.read_text()
     assert f"csvpt sweep sweeps/{file.name} --data-dir DATA" in text and "# Published" in text
-    folders = {job.folder for job in plan(clip, file)}
+    own = {"folders.RSSCN7": str(benchmarks / "PACS")}
+    own["folders.Office31"] = str(draw_dataset(tmp_path, 1, domains="adw"))
+    folders = {job.folder for job in plan(clip, file, **own)}
     assert len(folders) == int(re.search(r"^# (\d+) jobs", text, re.M)[1])
     content = read_sweep_file(file, {})
     for rule, block in zip(content.selection, text.split("-domain selection:")[1:], strict=False):

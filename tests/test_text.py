@@ -29,7 +29,7 @@ from transformers import AutoTokenizer
 from domainbed_csvpt import fit, load
 from domainbed_csvpt.backbones import load_text_tower
 from domainbed_csvpt.errors import InputError
-from domainbed_csvpt.methods.registry import typed
+from domainbed_csvpt.methods.settings import typed
 from domainbed_csvpt.model import words
 
 TEXTS = ["a dog", "an alarm clock on a table, at night!", "x"]

@@ -3,16 +3,17 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from domainbed import algorithms
 from torch import Tensor
 
 from ..config import ALGORITHM_KEY, CLASSES_KEY
 from ..errors import InputError
-from ..methods.base import Minibatches
-from ..methods.registry import find_method, methods
+from ..methods.base import Method, Minibatches
+from ..methods.registry import find_method, on_registered, origins, registered
 from ..training.evaluate import check_finite
 from .baselines import adapt_stock_algorithms
-from .names import warn_taken
+from .names import exiting_on_mistakes, warn_taken
 from .settings import check_rgb, resolve
 
 
@@ -30,15 +31,19 @@ class MethodAlgorithm(algorithms.Algorithm):
         check_rgb(input_shape, self.csvpt_name)
         hparams[ALGORITHM_KEY] = self.csvpt_name
         backbone, settings = resolve(hparams)
+        is_named = CLASSES_KEY in hparams
         classes = hparams.setdefault(CLASSES_KEY, [str(label) for label in range(num_classes)])
         if len(classes) != num_classes:
             raise InputError(f"{CLASSES_KEY} has {len(classes)} names for {num_classes} classes")
-        self.method = find_method(self.csvpt_name).for_new_run(backbone, classes, settings)
+        kind = find_method(self.csvpt_name)
+        if is_named and list(classes) != [str(label) for label in range(num_classes)]:
+            kind.check(backbone, classes, settings)
+        self.method = kind.for_new_run(backbone, classes, settings)
 
     def update(self, minibatches: Minibatches, unlabeled: object = None) -> dict[str, float]:
         values = self.method.update(minibatches, unlabeled)
-        check_finite(values["loss"], "the loss")
-        return {name: value.item() for name, value in values.items()}
+        check_finite(torch.as_tensor(values["loss"]), "the loss")
+        return {name: float(value) for name, value in values.items()}
 
     def predict(self, x: Tensor) -> Tensor:
         logits = self.method.predict(x)
@@ -46,15 +51,29 @@ class MethodAlgorithm(algorithms.Algorithm):
         return logits
 
 
-def _register() -> None:
-    adapt_stock_algorithms(algorithms)
-    for name in methods():
-        if hasattr(algorithms, name):
+def _add_algorithms() -> None:
+    for name, kind in registered().items():
+        is_method, held = issubclass(kind, Method), getattr(algorithms, name, None)
+        if is_method and not kind.centralised:  # type: ignore[attr-defined]
+            continue
+        if held is not None and held not in origins and "csvpt_name" not in vars(held):
+            if kind in origins:
+                raise InputError(f"{origins[kind]}: DomainBed has {name} itself: rename the class")
             warn_taken(f"the algorithm {name}")
             continue
+        if is_method and getattr(held, "csvpt_name", None) == name:
+            continue
         members = {"csvpt_name": name, "__module__": algorithms.__name__}
-        setattr(algorithms, name, type(name, (MethodAlgorithm,), members))
-        algorithms.ALGORITHMS.append(name)
+        setattr(algorithms, name, type(name, (MethodAlgorithm,), members) if is_method else kind)
+        if name not in algorithms.ALGORITHMS:
+            algorithms.ALGORITHMS.append(name)
+
+
+def _register() -> None:
+    adapt_stock_algorithms(algorithms)
+    with exiting_on_mistakes():
+        _add_algorithms()
+    on_registered.append(_add_algorithms)
 
 
 _register()

@@ -4,6 +4,7 @@ import inspect
 import sys
 from collections.abc import Sequence
 from functools import wraps
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,10 +19,12 @@ from ..errors import InputError
 from ..hardware import usable_cores
 from ..methods.base import Method
 from ..methods.registry import find_method
+from ..runs.costs import write_costs
 from ..training.activations import Features
 from .feeds import domain_of, is_stock_folder
 from .image_folders import wrap_image_folders
 from .named_datasets import register_from_environment
+from .names import exiting_on_mistakes
 from .settings import resolve, uses_our_backbone
 
 
@@ -65,6 +68,7 @@ def _adapt(dataset: Any, test_envs: Sequence[int], hparams: dict[str, Any]) -> N
         names = hparams.get(DOMAINS_KEY) or [f"number {i}" for i in range(len(domains))]
         sizes = dict(zip(names, map(len, domains), strict=False))
         check_splits(sizes, args.holdout_fraction, test_envs, hparams["batch_size"])
+        write_costs(Path(args.output_dir), {})
 
 
 def _check_for_method(
@@ -139,12 +143,8 @@ def _register() -> None:
             _wrap(member)
     base.__init_subclass__ = classmethod(_wrap)  # datasets that users define later
     wrap_image_folders(datasets)
-    try:
+    with exiting_on_mistakes():
         register_from_environment()
-    except InputError as error:
-        # An exception would only be reported, and the run would go on with other data.
-        print(f"domainbed-csvpt: {error}", file=sys.stderr)
-        sys.exit(2)
 
 
 _register()

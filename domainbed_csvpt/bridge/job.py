@@ -10,14 +10,17 @@ import numpy as np
 import torch
 from domainbed import algorithms, datasets, hparams_registry
 
-from ..config import ALGORITHM_KEY, Settings, parse_as, unknown
+from ..config import ALGORITHM_KEY, SEARCH_KEY, Settings, parse_as, unknown
 from ..data.splits import seed_hash
 from ..errors import InputError
 from ..hardware import default_device
-from ..methods.registry import find_method
+from ..methods.outside import HOW_TO_ADD
+from ..methods.registry import find_method, registered
+from ..methods.settings import drawn
 from ..runs.folder import STOCK_MODEL, Record, RunFolder
 from ..sweep.jobs import Job
 from ..sweep.progress import ProgressWriter
+from ..sweep.spec import DOMAINBEDS_SPACE
 from ..training.loop import Loop
 from ..training.plan import Plan
 from .feeds import feed_for
@@ -29,8 +32,6 @@ def train_job(job: Job, run: RunFolder, until: int | None) -> bool:
     # The last job's compiled code and device memory must play no part in this one.
     torch.compiler.reset()
     gc.collect()
-    if torch.cuda.is_initialized():
-        torch.cuda.reset_peak_memory_stats()
     with (
         (run.path / "out.txt").open("a", encoding="utf-8", buffering=1) as log,
         redirect_stdout(log),
@@ -40,7 +41,9 @@ def train_job(job: Job, run: RunFolder, until: int | None) -> bool:
 
 def _train(job: Job, run: RunFolder, until: int | None) -> bool:
     args = job.args
-    algorithm_class = _find(algorithms, "algorithm", args["algorithm"], algorithms.ALGORITHMS)
+    if args["algorithm"] not in {*registered(), *vars(algorithms)}:
+        raise InputError(f"it needs the algorithm {args['algorithm']}: {HOW_TO_ADD}")
+    algorithm_class = vars(algorithms)[args["algorithm"]]
     hparams = job_hparams(job)
     ours = ALGORITHM_KEY in hparams
     random.seed(args["seed"])
@@ -87,25 +90,25 @@ def open_dataset(job: Job, hparams: dict[str, Any]) -> Any:
     name = job.args["dataset"]
     if job.dataset_folder is not None:
         register_dataset(name, job.dataset_folder)
-    dataset_class = _find(datasets, "dataset", name, datasets.DATASETS)
-    return dataset_class(job.args["data_dir"], job.args["test_envs"], hparams)
-
-
-def _find(module: Any, kind: str, name: str, known: list[str]) -> Any:
-    if name not in vars(module):
-        raise InputError(unknown(kind, name, known))
-    return vars(module)[name]
+    if name not in vars(datasets):
+        raise InputError(unknown("dataset", name, datasets.DATASETS))
+    return vars(datasets)[name](job.args["data_dir"], job.args["test_envs"], hparams)
 
 
 def job_hparams(job: Job) -> dict[str, Any]:
     args = job.args
     names = args["algorithm"], args["dataset"]
+    defaults, given = plain_values(hparams_registry.default_hparams(*names)), job.given
+    spaces = given.get(SEARCH_KEY, {})
+    if spaces:
+        given[SEARCH_KEY] = defaults.get(SEARCH_KEY, {}) | spaces
     if args["hparams_seed"] == 0:
-        hparams = hparams_registry.default_hparams(*names)
-    else:
-        seed = seed_hash(args["hparams_seed"], args["trial_seed"])
-        hparams = hparams_registry.random_hparams(*names, seed)
-    return plain_values(hparams | job.given)
+        return defaults | given
+    seed = seed_hash(args["hparams_seed"], args["trial_seed"])
+    draws = plain_values(hparams_registry.random_hparams(*names, seed))
+    stock = {key: draws[key] for key, space in spaces.items() if space == DOMAINBEDS_SPACE}
+    own = {key: space for key, space in spaces.items() if key not in stock}
+    return draws | given | stock | drawn(own, seed, defaults)
 
 
 def job_plan(args: dict[str, Any], hparams: dict[str, Any], dataset: Any) -> Plan:

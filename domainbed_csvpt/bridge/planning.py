@@ -3,21 +3,25 @@
 import json
 import re
 from collections.abc import Iterator
+from functools import cache, partial
 from itertools import product
 from pathlib import Path
 from typing import Any
 
-from domainbed import algorithms, datasets
+from domainbed import algorithms, datasets, hparams_registry
 from domainbed.scripts import sweep as stock_sweep
 
-from ..config import ALGORITHM_KEY, unknown
+from ..config import ALGORITHM_KEY, SEARCH_KEY, unknown
 from ..data.benchmarks import BENCHMARKS
 from ..data.names import find_name
+from ..data.splits import seed_hash
 from ..errors import InputError
 from ..methods.base import Method
-from ..methods.registry import all_methods, configure, find_method, setting_owners
+from ..methods.registry import all_methods, find_method
+from ..methods.search import extremes
+from ..methods.settings import configure, ignored, setting_owners
 from ..sweep.jobs import Job
-from ..sweep.spec import SweepFile
+from ..sweep.spec import DOMAINBEDS_SPACE, EVERY_KEY, SweepFile
 from .baselines import check_can_fine_tune
 from .named_datasets import folder_of, register_dataset
 from .names import is_ours
@@ -32,11 +36,27 @@ def plan_jobs(sweep: SweepFile, data_dir: Path | None, out: Path) -> list[Job]:
     _check_names(sweep, data_dir)
     return [
         job
-        for name, point in sweep.points()
-        for dataset in sweep.datasets
         for algorithm in sweep.algorithms
+        for name, point in _points(sweep, algorithm)
+        for dataset in sweep.datasets
         for job in _jobs(point, dataset, algorithm, str(data_dir or "."), out / name)
     ]
+
+
+def _points(sweep: SweepFile, algorithm: str) -> Iterator[tuple[str, SweepFile]]:
+    trains = not (is_ours(algorithm) and find_method(algorithm).default_steps)
+    return sweep.distinct_points(algorithm, partial(_ignored, algorithm), steps=trains)
+
+
+def _ignored(algorithm: str, values: dict[str, Any]) -> set[str]:
+    if is_ours(algorithm):
+        return ignored(find_method(algorithm), values) | (values.keys() - setting_owners().keys())
+    heeded = registry_defaults(algorithm).keys() | FINE_TUNING_KEYS
+    if "lr_g" in heeded:  # an adversarial one has rates and decays of its own
+        heeded -= {"lr", "weight_decay"}
+    if uses_our_backbone(values):
+        heeded -= {"resnet18", "resnet50_augmix", "resnet_dropout"}
+    return values.keys() - heeded
 
 
 def domain_names(dataset: str) -> list[str]:
@@ -56,13 +76,23 @@ def _check_names(sweep: SweepFile, data_dir: Path | None) -> None:
     if data_dir is None and (stock := [name for name in sweep.datasets if not folder_of(name)]):
         raise InputError(f"give --data-dir, the folder that holds {stock[0]}")
     known = {key for name in sweep.algorithms for key in registry_defaults(name)}
-    known = (known | setting_owners().keys()) - {ALGORITHM_KEY}
+    known = (known | setting_owners().keys()) - {ALGORITHM_KEY, SEARCH_KEY}
     for (_, point), algorithm in product(sweep.points(), sweep.algorithms):
-        given = point.settings(algorithm)
-        if strays := [key for key in given if key not in known]:
+        given, spaces = point.settings(algorithm), point.spaces(algorithm)
+        if strays := [key for key in (*given, *spaces.keys() - {EVERY_KEY}) if key not in known]:
             raise InputError(unknown("setting", strays[0], [*known, *SweepFile.model_fields]))
-        own = {key: value for key, value in given.items() if key in setting_owners()}
-        configure(find_method(algorithm) if is_ours(algorithm) else Method, own)
+        own = {key: space for key, space in spaces.items() if space != DOMAINBEDS_SPACE}
+        for trial in ({}, *({k: value} for k in own for value in extremes(own[k], k))):
+            values = {k: v for k, v in (given | trial).items() if k in setting_owners()}
+            configure(find_method(algorithm) if is_ours(algorithm) else Method, values)
+    for name in sweep.algorithms:
+        own = sweep.search.get(name, {})
+        drawable = {
+            *_spaces(sweep, sweep.datasets[0], name),
+            *([] if is_ours(name) else [EVERY_KEY]),
+        }
+        if strays := sorted(own.keys() - drawable):
+            raise InputError(f"[search.{name}] has {strays[0]}, but {name} can't draw that")
 
 
 def _jobs(sweep: SweepFile, dataset: str, algorithm: str, data: str, out: Path) -> Iterator[Job]:
@@ -71,25 +101,32 @@ def _jobs(sweep: SweepFile, dataset: str, algorithm: str, data: str, out: Path) 
     if pairs and len(names) < 3:
         raise InputError(f"leave-one-out selection takes three domains, and {dataset} has fewer")
     tested = {_domain_number(name, dataset) for name in sweep.test_domains or []}
-    for args in stock_sweep.make_args_list(
-        n_trials=sweep.n_trials,
-        dataset_names=[dataset],
-        algorithms=[algorithm],
-        n_hparams_from=0,
-        n_hparams=sweep.n_hparams,
-        steps=sweep.steps,
-        data_dir=data,
-        task="domain_generalization",
-        holdout_fraction=sweep.holdout_fraction,
-        single_test_envs=not pairs,
-        hparams=json.dumps(_hparams(sweep, dataset, algorithm), sort_keys=True),
-    ):
-        if tested and tested.isdisjoint(args["test_envs"]):
-            continue
-        if sweep.checkpoint_freq:
-            args["checkpoint_freq"] = sweep.checkpoint_freq
+    tested = tested or set(range(len(names)))
+    left_out = sweep.left_out(tested, len(names))
+    if pairs:  # in DomainBed's order
+        found = stock_sweep.all_test_env_combinations(len(names))
+        held = [tests for tests in found if not tested.isdisjoint(tests)]
+        left_out = held + [tests for tests in left_out if tests not in held]
+    hparams, pinned = _hparams(sweep, dataset, algorithm)
+    # What stock `sweep` gives a job, which also names its folder.
+    shared: dict[str, Any] = {
+        "dataset": dataset,
+        "algorithm": algorithm,
+        "data_dir": data,
+        "task": "domain_generalization",
+        "holdout_fraction": sweep.holdout_fraction,
+        "hparams": json.dumps(hparams, sort_keys=True),
+    }
+    shared |= {key: n for key in ("steps", "checkpoint_freq") if (n := getattr(sweep, key))}
+    for trial, tests, draw in product(range(sweep.n_trials), left_out, range(sweep.n_hparams)):
+        args = shared | {"test_envs": tests, "hparams_seed": draw, "trial_seed": trial}
+        args["seed"] = seed_hash(dataset, algorithm, tests, draw, trial)
         job = Job.from_command(stock_sweep.Job(args, str(out)).command_str, folder_of)
         job.args["skip_model_save"] = sweep.skip_model_save
+        if pinned:
+            job.args["pinned"] = pinned
+        if "one-source" in sweep.protocols and not tested.issuperset(tests):
+            job.args["asked_envs"] = sorted(tested.intersection(tests))
         yield job
 
 
@@ -100,19 +137,51 @@ def _domain_number(name: str, dataset: str) -> int:
     return find_name(f"test domain of {dataset}", name, domain_names(dataset))
 
 
-def _hparams(sweep: SweepFile, dataset: str, algorithm: str) -> dict[str, Any]:
-    """The settings that the algorithm heeds. What DomainBed would draw is fixed, but for rates."""
+def _spaces(sweep: SweepFile, dataset: str, algorithm: str) -> dict[str, Any]:
+    """Of what the file has drawn, that which the algorithm heeds."""
+    given, spaces = sweep.settings(algorithm), sweep.spaces(algorithm)
+    stock = [] if is_ours(algorithm) else _drawn_by_domainbed(algorithm, dataset)
+    if spaces.pop(EVERY_KEY, None):
+        spaces = {key: DOMAINBEDS_SPACE for key in stock if key not in given} | spaces
+    # A setting counts if any draw of the others makes it count.
+    own = {key: extremes(s, key) for key, s in spaces.items() if s != DOMAINBEDS_SPACE}
+    base = registry_defaults(algorithm, dataset) | {key: v[-1] for key, v in own.items()} | given
+    trials = [base, *(base | {key: value} for key in own for value in own[key])]
+    unheeded = set.intersection(*(_ignored(algorithm, trial) for trial in trials))
+    return {k: s for k, s in spaces.items() if k not in unheeded and (k in own or k in stock)}
+
+
+@cache
+def _drawn_by_domainbed(algorithm: str, dataset: str) -> list[str]:
+    draws = [hparams_registry.random_hparams(algorithm, dataset, seed) for seed in range(20)]
+    return sorted(key for key in draws[0] if any(draw[key] != draws[0][key] for draw in draws))
+
+
+def _hparams(sweep: SweepFile, dataset: str, algorithm: str) -> tuple[dict[str, Any], list[str]]:
+    """The settings that the algorithm heeds, and those that DomainBed would draw but are pinned.
+
+    As in the paper, only rates are drawn unless the file asks for more.
+    """
     defaults = registry_defaults(algorithm, dataset)
     given = {
         k: v for k, v in sweep.settings(algorithm).items() if k in defaults or k in FINE_TUNING_KEYS
     }
+    if spaces := _spaces(sweep, dataset, algorithm):
+        given[SEARCH_KEY] = spaces
     if is_ours(algorithm):
-        return given
-    fixed = {key: value for key, value in defaults.items() if not _LEARNING_RATE.fullmatch(key)}
+        return given, []
+    free = {SEARCH_KEY, *defaults.get(SEARCH_KEY, ())}  # a user's algorithm has its own search
+    fixed = {
+        key: value
+        for key, value in defaults.items()
+        if not (_LEARNING_RATE.fullmatch(key) or key in free)
+    }
     if uses_our_backbone(given):
         # The jobs may run on other machines, and each asks again.
         check_can_fine_tune(algorithms.get_algorithm_class(algorithm), has_cuda=True)
         fixed["batch_size"] = resolve(dict(given))[1].batch_size  # the paper's, as for ours
     elif unheeded := sorted(given.keys() & {"image_size", "precision"}):
         raise InputError(f"{algorithm} takes {unheeded[0]} only with a backbone: set one")
-    return fixed | given
+    hparams = fixed | given
+    unsearched = hparams.keys() - spaces.keys() - _ignored(algorithm, hparams)
+    return hparams, [key for key in _drawn_by_domainbed(algorithm, dataset) if key in unsearched]

@@ -10,16 +10,20 @@ from typing import Any
 
 import torch
 from domainbed import algorithms
+from torchvision.datasets import ImageFolder
 
 from ..config import ALGORITHM_KEY, CLASSES_KEY, EVAL_BATCH_SIZE
+from ..data.cache import ImageCache
 from ..data.splits import check_splits
 from ..errors import InputError, describe
 from ..hardware import default_device
 from ..methods.registry import find_method
 from ..sweep.jobs import Job
+from ..training.activations import Features
 from ..training.plan import Plan
-from .feeds import dataset_digest
+from .feeds import dataset_digest, domain_of
 from .job import job_hparams, job_plan, open_dataset
+from .names import is_ours
 from .settings import resolve, uses_our_backbone
 
 _LONG_SECONDS = 1.0  # work that takes longer is not repeated to time it warm
@@ -44,6 +48,7 @@ class Rehearsal:
         self.datasets: dict[str, Any] = {}
         self._opened: dict[tuple[Any, ...], Any] = {}
         self._rates: dict[tuple[str, str], tuple[float, float]] = {}
+        self._passes: set[tuple[str, int]] = set()
         self._trials = {job.folder: self._try(job) for job in jobs}
 
     def with_digests(self, jobs: Sequence[Job]) -> list[Job]:
@@ -54,6 +59,11 @@ class Rehearsal:
         """The time of the job's steps and evaluations on this device, uncompiled."""
         trial = self._trials[job.folder]
         plan, sizes = trial.plan, trial.sizes
+        stores = not plan.data_augmentation and all(
+            isinstance(e, ImageFolder) for e in trial.dataset
+        )
+        if stores and is_ours(name := job.args["algorithm"]) and find_method(name).takes_features():
+            return self._seconds_of_the_pass(trial)
         kind = job.args["algorithm"], job.args["hparams"]
         if kind not in self._rates:
             self._rates[kind] = _seconds_an_image(job, trial)
@@ -65,6 +75,21 @@ class Rehearsal:
         )
         checkpoints = len({*range(0, plan.steps, plan.checkpoint_freq), plan.steps - 1})
         return trained * training + checkpoints * scored * scoring
+
+    def _seconds_of_the_pass(self, trial: Trial) -> float:
+        """Beside it, work on stored features is nothing. It is counted for one job alone."""
+        device, (backbone, settings) = default_device(), resolve(dict(trial.hparams))
+        domains = [domain_of(env) for env in trial.dataset]
+        features = Features(domains, backbone, settings, device)
+        kind = features.shelf.maker, id(trial.dataset)
+        if kind in self._passes and ImageCache.from_environment().limit:
+            return 0.0
+        self._passes.add(kind)
+        if not (lacking := sum(map(features.shelf.lacking, domains))):
+            return 0.0
+        images = torch.randn(EVAL_BATCH_SIZE, *trial.dataset.input_shape, device=device)
+        with torch.no_grad():
+            return lacking * _time(lambda: features.encoder(images, False), device) / len(images)
 
     def _try(self, job: Job) -> Trial:
         name, hparams = job.args["dataset"], job_hparams(job)

@@ -11,7 +11,8 @@ from ..backbones import NAME_STARTS, Backbone, shared_backbone
 from ..config import ALGORITHM_KEY, FINGERPRINT_KEY, RECORD_KEYS, Settings, unknown
 from ..errors import InputError
 from ..methods.base import Method
-from ..methods.registry import configure, find_method, setting_owners
+from ..methods.registry import find_method
+from ..methods.settings import configure, setting_owners
 
 # Those of our settings that a stock algorithm's run heeds and DomainBed's registry does not give.
 FINE_TUNING_KEYS = {"backbone", "image_size", "precision", "skip_unreadable"}

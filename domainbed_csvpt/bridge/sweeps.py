@@ -7,7 +7,7 @@ from ..data.benchmarks import BENCHMARKS
 from ..display import text_table
 from ..hardware import describe_device
 from ..sweep import placing
-from ..sweep.jobs import Job
+from ..sweep.jobs import Job, pinned_notes
 from ..sweep.runner import Sweep
 from .job import train_job
 from .planning import domain_names, plan_jobs
@@ -41,8 +41,10 @@ class DomainBedSweep(Sweep):
         ]
         header = ["folder", "dataset", "algorithm", "left out", "draw", "trial", "hours"]
         total = sum(hours.values())
+        notes = "".join(f"{note}\n" for note in pinned_notes(job.args for job in self.jobs))
         return (
-            f"{text_table(header, rows, left=4)}\n\n{len(rows)} jobs, {len(hours)} to run: about "
+            f"{text_table(header, rows, left=4)}\n\n{notes}"
+            f"{len(rows)} jobs, {len(hours)} to run: about "
             f"{total:,.{2 if total < 10 else 0}f} hours on one device like this "
             f"({describe_device()}), from a timed, uncompiled step."
         )

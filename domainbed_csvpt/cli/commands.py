@@ -25,6 +25,7 @@ from . import (
     resume,
     sweep,
 )
+from .options import Command
 
 # Flower holds typer at a release that raises click's errors. Later ones have their own.
 _USAGE_ERROR: type[click.ClickException] = getattr(typer, "TyperException", click.ClickException)
@@ -34,7 +35,7 @@ for _command in (
     *(demo.demo, doctor.doctor, fit.fit, federate.federate, distance.distance, predict.predict),
     *(export.export, explain.explain, sweep.sweep, report.report, resume.resume),
 ):
-    app.command()(_command)
+    app.command(cls=Command)(_command)
 app.command(context_settings={"allow_extra_args": True, "allow_interspersed_args": False})(
     flower.flower
 )

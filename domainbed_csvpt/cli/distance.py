@@ -25,7 +25,7 @@ def distance(
     """
     from ..explain.distances import heat_map, measure
     from ..methods.base import Method
-    from ..methods.registry import configure, typed
+    from ..methods.settings import configure, typed
 
     suffix = figure_suffix(out) if out else ""
     distances = measure(data, configure(Method, typed(assigned(assignments))))

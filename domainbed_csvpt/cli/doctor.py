@@ -18,7 +18,7 @@ def doctor(
     Example: csvpt doctor photos --set backbone=hf:facebook/dinov2-small
     """
     from ..methods.base import Method
-    from ..methods.registry import configure, typed
+    from ..methods.settings import configure, typed
     from .doctor_data import examine_data
     from .doctor_setup import examine_setup
 

@@ -31,7 +31,7 @@ def federate(
     Example: csvpt federate photos --out run --test-domain sketch --set n_clients=10
     """
     from ..federated.simulation import Simulation
-    from ..methods.registry import typed
+    from ..methods.settings import typed
     from ..runs.folder import RunFolder
     from .summary import print_summary
 

@@ -16,7 +16,7 @@ def fit(
     ] = None,
     algorithm: Annotated[
         str,
-        Option(help="CSVPTPlus, CSVPT, VPT, SVPT (or ...Shallow), LinearProbe, ZeroShot or MIRO."),
+        Option(help="CSVPT, CSVPTPlus, LogisticProbe, ZeroShot, or another of ours or yours."),
     ] = "CSVPT",
     steps: Annotated[int, Option(help="Training steps.")] = STEPS,
     checkpoint_freq: Annotated[int, Option(help="Steps between evaluations.")] = CHECKPOINT_FREQ,
@@ -27,7 +27,8 @@ def fit(
 
     Example: csvpt fit photos --out run --test-domain sketch --set lr=3e-4
     """
-    from ..methods.registry import find_method, typed
+    from ..methods.registry import find_method
+    from ..methods.settings import typed
     from ..training.fitting import fit_folder
     from .summary import print_summary
 

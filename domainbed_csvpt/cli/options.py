@@ -1,9 +1,10 @@
 """The arguments that several commands take."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
+from typer.core import TyperCommand
 
 from ..errors import InputError
 
@@ -16,6 +17,16 @@ Assignments = Annotated[
     list[str] | None,
     Option("--set", metavar="KEY=VALUE", help="A setting, such as lr=3e-4. May be repeated."),
 ]
+
+
+class Command(TyperCommand):
+    """What typer's annotations can't say."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        for option in self.params:
+            if option.metavar == "A B":
+                option.nargs = 2
 
 
 def assigned(assignments: list[str] | None) -> dict[str, str]:

@@ -1,7 +1,7 @@
 """`csvpt report`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, cast
 
 from typer import Argument, Option
 
@@ -9,7 +9,10 @@ from ..errors import InputError
 
 
 def report(
-    sweep: Annotated[Path, Argument(help="A sweep's folder, ours or DomainBed's, or one run.")],
+    sweeps: Annotated[
+        list[Path],
+        Argument(metavar="SWEEP...", help="Sweeps' folders, ours or DomainBed's, or runs."),
+    ],
     form: Annotated[
         str, Option("--format", help="text, markdown, latex, csv, json or html.")
     ] = "text",
@@ -22,7 +25,14 @@ def report(
         Option(help="Only training-domain, test-domain, oracle, leave-one-out or seen-domains."),
     ] = None,
     compare: Annotated[
-        tuple[str, str] | None, Option(metavar="A B", help="Two algorithms. Default: CSVPT VPT.")
+        list[str] | None,
+        Option(metavar="A B", help="Two algorithms. May be repeated. Default: CSVPT VPT."),
+    ] = None,
+    metric: Annotated[
+        str, Option(help="accuracy, balanced-accuracy, macro-f1, worst-domain or ece.")
+    ] = "accuracy",
+    tensorboard: Annotated[
+        Path | None, Option(metavar="FOLDER", help="Also write every run's curves there.")
     ] = None,
     details: Annotated[
         bool, Option("--details", help="Print each cell's settings, step and model folder.")
@@ -37,4 +47,14 @@ def report(
     from ..report.output import print_report
 
     form = "json" if json else form
-    print_report(sweep, form, out, rules=selection or (), compare=compare, details=details)
+    pairs = cast(list[tuple[str, str]], compare or [])  # `Command` reads its values two at a time
+    print_report(
+        sweeps,
+        form,
+        out,
+        rules=selection or (),
+        compare=pairs,
+        metric=metric,
+        tensorboard=tensorboard,
+        details=details,
+    )

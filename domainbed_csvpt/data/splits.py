@@ -19,7 +19,7 @@ class Split:
     unlabeled: Indices  # `uda`: a test domain's share for domain adaptation
 
 
-def seed_hash(*parts: int | str) -> int:
+def seed_hash(*parts: object) -> int:
     digest = hashlib.md5(repr(parts).encode(), usedforsecurity=False).digest()
     return int.from_bytes(digest) % 2**31
 

@@ -59,6 +59,13 @@ class Shelf:
             )
         return np.concatenate([*self.compute(domain, np.arange(len(domain.paths)))])
 
+    def lacking(self, domain: Domain) -> int:
+        """How many rows `rows` would compute, at the most."""
+        cache = ImageCache.from_environment()
+        entries = self._map(self._path(cache, domain)) if cache.limit else None
+        held = 0 if entries is None else int(_holds(entries, cache.digests(domain)).sum())
+        return len(domain.paths) - held
+
     def _complete(self, file: Any, path: Path, domain: Domain, digests: Rows) -> Rows:
         entries = np.memmap(file, self._entry, "r")
 

@@ -5,7 +5,7 @@ from urllib.parse import quote
 from ..display import visible
 from ..files import write_whole
 from ..methods.base import Method
-from ..methods.registry import configure
+from ..methods.settings import configure
 from ..plots import require_matplotlib
 from ..sweep.jobs import Job
 from ..sweep.runner import Sweep

@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..errors import InputError
-from ..methods.registry import configure, find_method
+from ..methods.registry import find_method
 from ..methods.rounds import Task
+from ..methods.settings import configure
 from ..runs.folder import Record
 from ..training.prepare import header_of
 from .server import first_state

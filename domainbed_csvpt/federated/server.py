@@ -13,6 +13,7 @@ from ..display import notify
 from ..errors import RunError
 from ..methods.rounds import SERVER_ONLY, Task, Tensors, Update
 from ..runs.folder import Record, RunFolder
+from ..runs.predictions import Predictions
 from ..runs.records import History
 
 _MOST_EMPTY_ROUNDS = 5  # in a row
@@ -28,8 +29,8 @@ class Clients(Protocol):
     ) -> Mapping[int, Update | str]:
         """Each chosen client's update, or why there is none."""
 
-    def score(self, stored: Tensors) -> dict[str, float]:
-        """A record's accuracies."""
+    def score(self, stored: Tensors) -> Mapping[str, Predictions | float]:
+        """For a record's accuracies. Real clients send no more than the number."""
 
     def measures(self) -> dict[str, float]:
         """Anything else to record of the round that they last trained."""
@@ -69,14 +70,18 @@ class Server:
                 return False
         domains = header["hparams"][DOMAINS_KEY]
         self.history.store_best(self.task.method, self.task.settings, domains)
+        self.history.finish(sum(tensor.numel() for tensor in self._shared().values()))
         return True
+
+    def _shared(self) -> Tensors:
+        return {name: x for name, x in self.state.items() if not name.startswith(SERVER_ONLY)}
 
     def _take_round(self) -> None:
         began, names = time.perf_counter(), self.clients.names
         count = min(self.task.settings.clients_per_round, len(names))
         random = np.random.default_rng((self.task.seed, self.round))
         chosen = sorted(random.choice(len(names), count, replace=False).tolist())
-        shared = {name: x for name, x in self.state.items() if not name.startswith(SERVER_ONLY)}
+        shared = self._shared()
         replies = self.clients.train(self.round, chosen, shared)
         updates, left_out = [], []
         for number in chosen:

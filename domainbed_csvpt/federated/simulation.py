@@ -10,10 +10,12 @@ from ..config import HOLDOUT_FRACTION
 from ..data.domains import Domain
 from ..data.splits import split_domain
 from ..display import notify
-from ..methods.registry import configure, find_method
+from ..methods.registry import find_method
 from ..methods.rounds import Task, Tensors, Update
+from ..methods.settings import configure
 from ..model.words import as_words
 from ..runs.folder import RunFolder
+from ..runs.predictions import Predictions
 from ..runs.records import is_finished
 from ..training.prepare import prepare
 from .client import Turn, feed_of, score, take_turn
@@ -95,10 +97,10 @@ class SimulatedClients:
         self.private |= {n: turn.private for n, turn in self._turns.items() if turn.private}
         return {n: turn.update for n, turn in self._turns.items()}
 
-    def score(self, stored: Tensors) -> dict[str, float]:
+    def score(self, stored: Tensors) -> dict[str, Predictions]:
         parts = {f"env{i}_out_acc": (i, split.outer) for i, split in enumerate(self._splits)}
         parts |= {f"env{i}_in_acc": (i, self._splits[i].inner) for i in self._tests}
-        return {k: score(self._task, self._feed, stored, *p).accuracy() for k, p in parts.items()}
+        return {k: score(self._task, self._feed, stored, *p) for k, p in parts.items()}
 
     def measures(self) -> dict[str, float]:
         if not self._judged:

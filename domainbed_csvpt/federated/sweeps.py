@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 from collections.abc import Iterator
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,13 @@ from ..config import ROUNDS, ROUNDS_BETWEEN_CHECKPOINTS
 from ..data.names import find_name
 from ..data.reading import list_data
 from ..display import text_table
+from ..methods.registry import find_method
+from ..methods.settings import configure, ignored
 from ..runs.folder import RunFolder
 from ..sweep.jobs import Job
 from ..sweep.progress import ProgressWriter
 from ..sweep.runner import Sweep
+from ..sweep.spec import SweepFile
 from .simulation import Simulation
 
 _IDENTITY = ("dataset", "algorithm", "test_envs", "trial_seed")
@@ -41,14 +45,19 @@ class FederatedSweep(Sweep):
     def train(job: Job, run: RunFolder, until: int | None) -> bool:
         return _simulation(job).train(run, ProgressWriter(run.path, job.args["rounds"]), until)
 
+    def _points(self, algorithm: str) -> Iterator[tuple[str, SweepFile]]:
+        method = find_method(algorithm, federated=True)
+        for _, point in self.spec.points():
+            configure(method, point.settings(algorithm), federated=True)
+        return self.spec.distinct_points(algorithm, partial(ignored, method, federated=True))
+
     def _jobs(self, dataset: str) -> Iterator[Job]:
         spec, data = self.spec, self.spec.folder_of(dataset, self.data_dir)
         names = [domain.name for domain in list_data(data)[0]]
         asked = spec.test_domains or names
         wanted = {find_name(f"test domain of {dataset}", name, names) for name in asked}
-        for (place, point), algorithm, tests in product(
-            spec.points(), spec.algorithms, spec.left_out(wanted, len(names))
-        ):
+        points = [(name, *point) for name in spec.algorithms for point in self._points(name)]
+        for (algorithm, place, point), tests in product(points, spec.left_out(wanted, len(names))):
             args: dict[str, Any] = {
                 "kind": spec.kind,
                 "dataset": dataset,

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from .. import config
 from ..backbones import Backbone
+from ..errors import InputError
 from ..hardware import resolve_precision
 from ..model.classifier import Classifier
 from ..model.words import check_words
@@ -38,7 +39,7 @@ class Method(nn.Module):
     It has DomainBed's two-method protocol. Losses stay tensors, so no step waits on the device.
     """
 
-    Settings: ClassVar[type[config.Settings]] = config.Settings
+    Settings: ClassVar[Any] = config.Settings
     defaults: ClassVar[Mapping[str, Any]] = {}  # in place of those of `Settings`
     fixed: ClassVar[Mapping[str, Any]] = {}  # whatever is given
     # The paper searches the learning rate and nothing else.
@@ -63,9 +64,22 @@ class Method(nn.Module):
         )
         self.scaler: torch.amp.GradScaler | None = None
 
+    @staticmethod
+    def named(name: str) -> Any:
+        """A built-in method, to build on: `class Mine(Method.named("CSVPT"))`."""
+        from .registry import built_in
+
+        if name not in built_in():
+            raise InputError(config.unknown("built-in method", name, built_in()))
+        return built_in()[name]
+
     @classmethod
     def for_new_run(cls, backbone: Backbone, classes: Sequence[str], settings: Any) -> Self:
         method = cls(backbone, classes, settings)
+        # Parameters that a subclass adds after this class's `__init__` are trained as well.
+        held = {p for group in method.optimizer.param_groups for p in group["params"]}
+        if later := [p for p in method.trained_parameters() if p not in held]:
+            method.optimizer.add_param_group({"params": later})
         method.begin()
         return method
 
@@ -86,6 +100,11 @@ class Method(nn.Module):
             check_words(backbone, classes, settings)
 
     @classmethod
+    def ignores(cls, values: Mapping[str, Any]) -> set[str]:
+        """Those of its `Settings` that change nothing, beside these values of the others."""
+        return set()
+
+    @classmethod
     def conditions(cls, hparams: Mapping[str, Any]) -> dict[str, Any]:
         """What sets a run apart in a report, beyond its settings."""
         return {}
@@ -104,6 +123,9 @@ class Method(nn.Module):
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         return [{"params": list(self.model.parameters())}]
+
+    def trained_parameters(self) -> list[nn.Parameter]:
+        return [parameter for parameter in self.parameters() if parameter.requires_grad]
 
     def begin(self) -> None:
         """What a new run needs and a stored model does not, such as reading the class names."""

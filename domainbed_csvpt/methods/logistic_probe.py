@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..backbones import Backbone
-from ..config import Settings
+from ..config import ALGORITHM_KEY, Settings
 from ..model.heads import UnitLinear
 from .base import Method, Minibatches, Sources, joined
 from .logistic import solutions
@@ -37,6 +37,11 @@ class LogisticProbe(Method):
     @classmethod
     def conditions(cls, hparams: Mapping[str, Any]) -> dict[str, Any]:
         return {"fitted_on": "all images" if hparams.get("total_steps") else "minibatches"}
+
+    @classmethod
+    def ignores(cls, values: Mapping[str, Any]) -> set[str]:
+        gathers = ALGORITHM_KEY in values and not values["total_steps"]  # a stock `train`'s record
+        return {"lr", "weight_decay", "compile", *(() if gathers else ["batch_size"])}
 
     def make_head(self, n_features: int, n_classes: int) -> UnitLinear:
         return UnitLinear(n_features, n_classes)

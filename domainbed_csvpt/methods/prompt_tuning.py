@@ -60,6 +60,22 @@ class _PromptTuning(Method):
         unbounded = hparams.get("averaging") and not hparams.get("total_steps")
         return {"averaging": "exponential"} if unbounded else {}
 
+    @classmethod
+    def ignores(cls, values: Mapping[str, Any]) -> set[str]:
+        reads_text = values["head"] == "cosine" and values["head_start"] != "means"
+        heeded = {
+            "generator_lr_scale": cls.variant.specific,
+            "lora_lr_scale": values["lora_rank"],
+            "averaging_delay": values["averaging"],
+            "head_start": values["head"] == "cosine",
+            **dict.fromkeys(("templates", "class_words"), reads_text),
+        }
+        return {key for key, is_heeded in heeded.items() if not is_heeded}
+
+    def trained_parameters(self) -> list[nn.Parameter]:
+        averages = set(self.model.parameters() if self.settings.averaging else ())
+        return [p for p in super().trained_parameters() if p not in averages]
+
     @property
     def idle_state(self) -> tuple[str, ...]:
         """What these settings never read. The oldest checkpoints lack it."""

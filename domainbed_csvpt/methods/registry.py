@@ -1,40 +1,65 @@
-"""The methods by name, and the settings of a run of one."""
+"""The methods by name: ours, and users' own, which are found in the same way."""
 
-from collections.abc import Mapping
+import inspect
+from collections.abc import Callable
 from functools import cache
 from importlib import import_module
-from types import ModuleType
 from typing import Any
 
-from ..config import Settings, from_text, parse_as, unknown
+from ..config import RECORD_KEYS, Settings, parse_as, unknown
 from ..errors import InputError
 from .base import Method
-from .rounds import ClientSettings
+from .outside import HOW_TO_ADD, imported, listed_files
+from .search import extremes
 
 _BUILT_IN = (
     *("prompt_tuning", "linear_probe", "logistic_probe", "miro", "zero_shot", "csvpt_plus"),
     *("diprompt", "promptfl", "fedclip"),
 )
+# `fit` and sweep files take these beside the settings.
+_RESERVED = {*RECORD_KEYS, "algorithm", "checkpoint_freq", "data", "out", "seed", "steps"}
+
+_registries: dict[tuple[str, ...], dict[str, type]] = {}  # by the files that were listed
+origins: dict[type, str] = {}  # of users' classes
+on_registered: list[Callable[[], None]] = []
 
 
-def methods_in(module: ModuleType) -> dict[str, type[Method]]:
-    """Each subclass of Method that it defines, unless the name begins with an underscore."""
-    return {
-        name: member
-        for name, member in vars(module).items()
-        if isinstance(member, type) and issubclass(member, Method)
-        if member.__module__ == module.__name__ and not name.startswith("_")
-    }
+def classes_in(place: Any) -> dict[str, type]:
+    """The algorithms that a module defines, but for those whose names begin with an underscore."""
+    members = [place]
+    if inspect.ismodule(place):
+        members = [m for m in vars(place).values() if getattr(m, "__module__", 0) == place.__name__]
+    return {m.__name__: m for m in members if _is_algorithm(m) and not m.__name__.startswith("_")}
 
 
 @cache
-def built_in() -> dict[str, type[Method]]:
+def built_in() -> dict[str, Any]:
     modules = [import_module(f".{name}", __package__) for name in _BUILT_IN]
-    return {name: method for module in modules for name, method in methods_in(module).items()}
+    return {name: method for module in modules for name, method in classes_in(module).items()}
+
+
+def registered() -> dict[str, type]:
+    """Subclasses of `Method`, and users' plain DomainBed algorithms."""
+    files = listed_files()
+    if files in _registries:
+        return _registries[files]
+    # A file that imports DomainBed comes back here, and finds what there is so far.
+    found = _registries[files] = dict(built_in())
+    try:
+        for origin, place in imported(files):
+            if getattr(getattr(place, "__spec__", None), "_initializing", False):
+                return _registries.pop(files)  # its own import brought us here: look again later
+            _add(found, origin, classes_in(place))
+        for listener in on_registered:
+            listener()
+    except BaseException:
+        _registries.pop(files, None)
+        raise
+    return found
 
 
 def all_methods() -> dict[str, type[Method]]:
-    return built_in()
+    return {name: kind for name, kind in registered().items() if issubclass(kind, Method)}
 
 
 def methods(*, federated: bool = False) -> dict[str, type[Method]]:
@@ -46,56 +71,51 @@ def methods(*, federated: bool = False) -> dict[str, type[Method]]:
 def find_method(name: str, *, federated: bool = False) -> type[Method]:
     if name in (known := methods(federated=federated)):
         return known[name]
-    if name in all_methods() and not federated:
+    if federated:
+        raise InputError(unknown("federated algorithm", name, known))
+    if name in all_methods():
         raise InputError(
             f'{name} is a federated algorithm: it needs csvpt federate, or kind = "federated"'
         )
-    raise InputError(unknown("federated algorithm" if federated else "algorithm", name, known))
+    if name in registered():
+        raise InputError(f"{name} is a plain DomainBed algorithm: run it with train, or in a sweep")
+    raise InputError(f"{unknown('algorithm', name, known)} ({HOW_TO_ADD})")
 
 
-def setting_owners(*, federated: bool = False) -> dict[str, type[Settings]]:
-    """For each key that such a run accepts, the first model that has it."""
-    pool = all_methods() if federated else methods()
-    models = [_model(method.Settings, federated) for method in pool.values()]
-    return {key: model for model in reversed(models) for key in model.model_fields}
+def _is_algorithm(member: object) -> bool:
+    if not isinstance(member, type):
+        return False
+    bases = {(base.__module__, base.__name__) for base in member.__mro__}
+    return issubclass(member, Method) or ("domainbed.algorithms", "Algorithm") in bases
 
 
-def configure(
-    method: type[Method],
-    values: Mapping[str, Any],
-    *,
-    federated: bool = False,
-) -> Any:
-    """The method's settings. Other methods' are checked too, so that one set serves a sweep."""
-    model, owners = _model(method.Settings, federated), setting_owners(federated=federated)
-    unused = {
-        key: owner.model_fields[key].get_default(call_default_factory=True)
-        for key, owner in owners.items()
-        if owner.__module__.startswith(f"{__package__.partition('.')[0]}.")
-    }
-    for key in sorted(values.keys() - model.model_fields.keys()):
-        if key not in owners:
-            raise InputError(unknown("setting", key, owners))
-        other = parse_as(owners[key], {key: values[key]})
-        if key not in owners[key].parts:
-            unused[key] = other.recorded()[key]
-    given = {key: values[key] for key in values if key in model.model_fields}
-    parse_as(model, {**method.defaults, **given})  # also those that it then fixes
-    fixed = {key: value for key, value in method.fixed.items() if key in model.model_fields}
-    settings = parse_as(model, {**method.defaults, **given, **fixed})
-    settings._unused = unused | dict(method.fixed)
-    return settings
+def _add(found: dict[str, type], origin: str, classes: dict[str, type]) -> None:
+    if not classes:
+        raise InputError(f"{origin} defines no subclass of Method, or of DomainBed's Algorithm")
+    for name, kind in classes.items():
+        if found.get(name, kind) is not kind:
+            other = origins.get(found[name], "domainbed-csvpt")
+            raise InputError(f"{origin}: {other} has an algorithm {name} too: rename the class")
+        try:
+            _check(kind)
+        except InputError as error:
+            raise InputError(f"{origin}: {name}: {error}") from error
+        found[name], origins[kind] = kind, origin
 
 
-def typed(texts: Mapping[str, str], method: type[Method] = Method) -> dict[str, Any]:
-    """The values that a command line spells. What is none stays text, for `configure` to refuse."""
-    owners = setting_owners(federated=True) | dict.fromkeys(
-        method.Settings.model_fields, method.Settings
-    )
-    return {k: from_text(owners[k], k, text) if k in owners else text for k, text in texts.items()}
-
-
-@cache
-def _model(own: Any, federated: bool) -> type[Settings]:
-    bases = (ClientSettings,) if own is Settings else (own, ClientSettings)
-    return type("Settings", bases, {"__module__": own.__module__}) if federated else own
+def _check(kind: Any) -> None:
+    for table in ("defaults", "search"):
+        if not isinstance(getattr(kind, table, {}), dict):
+            raise InputError(f"{table} should be a dict")
+    spaces = getattr(kind, "search", {}).items()
+    trials = [{key: value} for key, space in spaces for value in extremes(space, key)]
+    if not issubclass(kind, Method):
+        return
+    if not (isinstance(kind.Settings, type) and issubclass(kind.Settings, Settings)):
+        raise InputError("Settings should be a subclass of Method.Settings")
+    if taken := sorted(kind.Settings.model_fields.keys() & _RESERVED):
+        raise InputError(f"{taken[0]} can't name a setting")
+    if kind.needs not in (kinds := ("features", "text", "pixels", "vit")):
+        raise InputError(unknown("needs", kind.needs, kinds))
+    for trial in ({}, *trials):
+        parse_as(kind.Settings, {**kind.defaults, **trial})

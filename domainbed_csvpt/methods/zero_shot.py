@@ -1,6 +1,7 @@
 """The class names' text embeddings as a head. Nothing is trained, and no client sends anything."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,7 +10,7 @@ from ..data.feeds import Batch
 from ..model.heads import CosineHead
 from ..model.words import TextSettings, text_head
 from .base import Method, Minibatches, joined
-from .rounds import Local, Steps, Task, Tensors, cosine_head
+from .rounds import ClientSettings, Local, Steps, Task, Tensors, cosine_head
 
 
 def _client_step(
@@ -30,6 +31,14 @@ class ZeroShot(Method):
     needs = "text"
     default_steps = 1  # more would change nothing
     federated = Steps(lambda task: {}, _client_step, _stored)
+
+    @classmethod
+    def ignores(cls, values: Mapping[str, Any]) -> set[str]:
+        training = {"lr", "weight_decay", "batch_size", "class_balanced", "compile"}
+        return training | ClientSettings.model_fields.keys() - Method.Settings.model_fields.keys()
+
+    def trained_parameters(self) -> list[torch.nn.Parameter]:
+        return []
 
     def make_head(self, n_features: int, n_classes: int) -> CosineHead:
         return CosineHead(n_features, n_classes, self.backbone.logit_shift)

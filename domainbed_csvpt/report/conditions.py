@@ -7,16 +7,20 @@ from typing import Any
 
 from ..config import (
     ALGORITHM_KEY,
-    DOMAINS_KEY,
     FINGERPRINT_KEY,
     HOLDOUT_FRACTION,
+    RECORD_KEYS,
+    SEARCH_KEY,
 )
 from ..methods.base import Method
-from ..methods.registry import all_methods, configure
+from ..methods.registry import all_methods
+from ..methods.settings import configure, ignored
 from .runs import Run
 
 Conditions = dict[str, Any]
 
+IGNORED = object()  # in place of a setting that changes nothing for the algorithm
+_DRAWN = "searched"
 STOCK_NETWORK = "DomainBed's own"
 # Where these differ between two algorithms, a reader must see it.
 SHARED = ("backbone", "image_size", "steps", "rounds", "trained_on", "holdout_fraction", "data")
@@ -37,13 +41,15 @@ def smallest_training_split(run: Run) -> int | None:
     return round(last["step"] / last["epoch"] * run.hparams["batch_size"])
 
 
-def conditions_of(runs: Sequence[Run]) -> dict[Run, Conditions]:
+def conditions_of(
+    runs: Sequence[Run], domains: Mapping[str, Sequence[str]]
+) -> dict[Run, Conditions]:
     """What each run's user fixed. Drawn settings are no part of it."""
-    found = {run: _own_conditions(run) for run in runs}
+    found = {run: _own_conditions(run, domains[run.args["dataset"]]) for run in runs}
     # Weights are the same backbone under any name, and other weights under one name are not.
     names: dict[str, str] = {}
     for run, conditions in found.items():
-        if fingerprint := run.hparams.get(FINGERPRINT_KEY):
+        if (fingerprint := run.hparams.get(FINGERPRINT_KEY)) and conditions["backbone"] != _DRAWN:
             name = conditions["backbone"]
             other = f"{name} ({fingerprint[:15]})"
             conditions["backbone"] = names.setdefault(
@@ -65,38 +71,49 @@ def conditions_of(runs: Sequence[Run]) -> dict[Run, Conditions]:
 
 
 def differing(conditions: Iterable[Mapping[str, Any]]) -> set[str]:
-    first, *others = conditions
-    return {key for other in others for key in {*first, *other} if first.get(key) != other.get(key)}
+    everything = list(conditions)
+    keys = {key for own in everything for key in own}
+    heeded = {key: [c.get(key) for c in everything if c.get(key) is not IGNORED] for key in keys}
+    return {key for key, values in heeded.items() if any(v != values[0] for v in values)}
 
 
 def spell(conditions: Mapping[str, Any]) -> str:
     return ", ".join(f"{k}={'unset' if v is None else v}" for k, v in sorted(conditions.items()))
 
 
-def _own_conditions(run: Run) -> Conditions:
+def _own_conditions(run: Run, domains: Sequence[str]) -> Conditions:
     args, hparams = run.args, run.hparams
-    by_fit = "data_digest" in args
     text = args.get("hparams")
     conditions: Conditions = json.loads(text) if isinstance(text, str) and text else {}
-    if by_fit or ALGORITHM_KEY in hparams:
-        unfixed = {"total_steps"} if by_fit else {"total_steps", "lr"}
-        method = all_methods().get(args["algorithm"], Method)
-        defaults = configure(method, {}, federated=run.is_federated).recorded()
-        conditions |= {
-            k: hparams.get(k, default) for k, default in defaults.items() if k not in unfixed
-        }
-        conditions.pop("total_steps", None)
-        if not run.is_federated:
-            conditions |= method.conditions(hparams)
+    searched = list(conditions.get(SEARCH_KEY, ()))
+    if "data_digest" in args or ALGORITHM_KEY in hparams:
+        conditions |= _settings_of(run)
+    tests = args["test_envs"]
+    sources = "+".join(name for i, name in enumerate(domains) if i not in tests)
+    conditions["trained_on"] = sources if run.scores_several else None
     if run.is_federated:
-        tests, names = args["test_envs"], hparams[DOMAINS_KEY]
-        sources = "+".join(name for i, name in enumerate(names) if i not in tests)
         conditions["trained_on"] = {0: "all", 1: "the others"}.get(len(tests), sources)
         conditions["rounds"] = args["rounds"]
     conditions |= {key: args.get(key, default) for key, default in _ARGUMENTS.items()}
     conditions["backbone"] = hparams.get("backbone", STOCK_NETWORK)
     conditions["image_size"] = hparams.get("image_size")
-    return conditions
+    return conditions | dict.fromkeys(searched, _DRAWN)
+
+
+def _settings_of(run: Run) -> Conditions:
+    """Of one of our methods, or of a user's, which need not be installed."""
+    hparams, method = run.hparams, all_methods().get(run.args["algorithm"])
+    defaults = configure(method or Method, {}, federated=run.is_federated).recorded()
+    settings = {key: hparams.get(key, default) for key, default in defaults.items()}
+    if "data_digest" in run.args:  # `fit` draws nothing, and inherits nothing from DomainBed
+        settings |= {key: value for key, value in hparams.items() if key not in RECORD_KEYS}
+    else:
+        for key in {*(method or Method).search, *hparams.get(SEARCH_KEY, ())}:
+            settings.pop(key, None)
+    if method is not None:
+        settings |= dict.fromkeys(ignored(method, hparams, federated=run.is_federated), IGNORED)
+        settings |= {} if run.is_federated else method.conditions(hparams)
+    return settings | {"total_steps": IGNORED}
 
 
 def _data_mark(run: Run) -> str | None:

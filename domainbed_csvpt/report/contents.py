@@ -1,23 +1,28 @@
 """All that a report says, before it takes any format."""
 
 import json
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..config import ALGORITHM_KEY, DOMAINS_KEY, unknown
+from ..config import ALGORITHM_KEY, DOMAINS_KEY, SEARCH_KEY, unknown
 from ..data.benchmarks import BENCHMARKS
 from ..errors import InputError
-from ..methods.registry import all_methods, setting_owners
+from ..methods.registry import all_methods
+from ..methods.settings import setting_owners
 from ..runs.folder import DESCRIPTION, STOCK_MODEL
-from .conditions import differing
+from .conditions import IGNORED, differing
+from .metrics import ACCURACY, Metric
 from .runs import LeftOut, Run, read_runs
 from .scores import Difference, Row, Scores, paired_difference, score_rows, sort_into_rows
 from .selection import RULES, Choice
 
 AVERAGE = "average"
+_STORED_RULE = "training-domain"
+_NO_PREDICTIONS = "it lacks predictions, which stock launchers and older releases do not keep"
 # The order of the paper's tables. Other algorithms come first.
 _ORDER = ["ERM", "DANN", "CORAL", "MIRO", "ZeroShot", "LinearProbe", "LogisticProbe"]
 _ORDER += [name + depth for depth in ("Shallow", "") for name in ("VPT", "SVPT", "CSVPT")]
@@ -26,8 +31,10 @@ _ORDER += ["CSVPTPlus", "PromptFL", "FedCLIP", "DiPrompT"]
 
 @dataclass(frozen=True)
 class Report:
-    sweep: Path
+    sweep: Path  # the folder that holds all the runs
+    metric: Metric
     domains: dict[str, list[str]]  # by dataset
+    asked: dict[str, list[int]]  # the test domains that have jobs, finished or not
     rows: list[Row]
     rules: list[str]
     scores: Scores
@@ -47,29 +54,53 @@ class Report:
         keys = differing(run.hparams for run in rivals) - {"total_steps", "backbone", DOMAINS_KEY}
         keys |= {"lr_g", "lr_d"} if "lr_g" in hparams else {"lr"}
         if ALGORITHM_KEY in hparams:  # the inherited keys are drawn too, to no effect
-            keys &= setting_owners().keys()
+            keys &= {*setting_owners(), *hparams.get(SEARCH_KEY, ())}
+        keys -= {key for key, value in row.conditions.items() if value is IGNORED}
         return {key: hparams[key] for key in sorted(keys & hparams.keys())}
 
 
 def build_report(
-    sweep: Path,
-    *,
+    *sweeps: Path,
+    metric: Metric = ACCURACY,
     rules: Sequence[str] = (),
-    compare: tuple[str, str] | None = None,
+    compare: Sequence[tuple[str, str]] = (),
     stock_names: Callable[[str], Sequence[str]] = lambda dataset: (),
 ) -> Report:
     """`stock_names` gives DomainBed's names for a dataset's domains, where the runs hold none."""
     if strays := [rule for rule in rules if rule not in RULES]:
         raise InputError(unknown("selection rule", strays[0], RULES))
-    runs, left_out = read_runs(sweep)
-    rows, repeats = sort_into_rows(runs)
-    rows.sort(key=_row_order)
+    if metric.from_predictions:
+        if others := [rule for rule in rules if rule != _STORED_RULE]:
+            raise InputError(
+                f"a run keeps the predictions of the checkpoint that {_STORED_RULE} selection "
+                f"takes, so {others[0]} selection has only the accuracy"
+            )
+        rules = [_STORED_RULE]
+    runs, left_out = read_runs(*sweeps)
     order = [*BENCHMARKS, *sorted({run.args["dataset"] for run in runs} - {*BENCHMARKS})]
     by_dataset = {name: [run for run in runs if run.args["dataset"] == name] for name in order}
     domains = {name: _domain_names(own, stock_names) for name, own in by_dataset.items() if own}
-    scores = score_rows(rows, rules or [*RULES], {name: len(d) for name, d in domains.items()})
+    asked = {name: _asked(by_dataset[name], left_out) for name in domains}
+    rows, repeats = sort_into_rows(runs, domains)
+    rows.sort(key=_row_order)
+    counts = {name: len(names) for name, names in domains.items()}
+    scores, lacking = score_rows(rows, rules or [*RULES], counts, metric)
+    left_out += [*repeats, *(LeftOut(run.folder, _NO_PREDICTIONS) for run in lacking)]
     found = [rule for rule in RULES if any(rule == place[1] for place in scores)]
-    return Report(sweep, domains, rows, found, scores, [*_pairs(rows, compare)], left_out + repeats)
+    top = sweeps[0] if len(sweeps) == 1 else Path(os.path.commonpath(map(os.path.abspath, sweeps)))
+    return Report(
+        top, metric, domains, asked, rows, found, scores, [*_pairs(rows, compare)], left_out
+    )
+
+
+def _asked(runs: Sequence[Run], left_out: Sequence[LeftOut]) -> list[int]:
+    asked = {i for run in runs for i in run.scored_domains}
+    for args in (run.args for run in left_out):
+        if args is None:  # it may be any job
+            return list(range(runs[0].n_domains))
+        if args["dataset"] == runs[0].args["dataset"] and len(args["test_envs"]) != 2:
+            asked |= {*args.get("asked_envs", args["test_envs"])}
+    return sorted(asked & {*range(runs[0].n_domains)})
 
 
 def stored_step(run: Run) -> int | None:
@@ -114,13 +145,13 @@ def _row_order(row: Row) -> tuple[Any, ...]:
     )
 
 
-def _pairs(rows: Sequence[Row], compare: tuple[str, str] | None) -> Iterator[tuple[Row, Row]]:
+def _pairs(rows: Sequence[Row], compare: Sequence[tuple[str, str]]) -> Iterator[tuple[Row, Row]]:
     names = list(dict.fromkeys(row.algorithm for row in rows))
-    if rows and (strays := [name for name in compare or () if name not in names]):
+    if rows and (strays := [name for pair in compare for name in pair if name not in names]):
         raise InputError(unknown("algorithm with finished runs", strays[0], names))
     usual = [(name, other) for name, m in all_methods().items() for other in m.baselines]
-    wanted = [compare] if compare else [(names[1], names[0])] if len(names) == 2 else usual
-    for pair in wanted:
+    wanted = compare or ([(names[1], names[0])] if len(names) == 2 else usual)
+    for pair in dict.fromkeys(wanted):
         firsts, seconds = ([row for row in rows if row.algorithm == name] for name in pair)
         # Rows are paired where all that both are labelled by agrees, or where there is no choice.
         alike = [
@@ -129,13 +160,14 @@ def _pairs(rows: Sequence[Row], compare: tuple[str, str] | None) -> Iterator[tup
             for b in seconds
             if a is not b
             and a.conditions["holdout_fraction"] == b.conditions["holdout_fraction"]
+            and a.source == b.source
             and (len(firsts) == len(seconds) == 1 or not _disagree(a, b))
         ]
         if compare and rows and not alike:
-            raise InputError(f"{' and '.join(compare)} have no runs under the same conditions")
+            raise InputError(f"{' and '.join(pair)} have no runs under the same conditions")
         yield from alike
 
 
 def _disagree(a: Row, b: Row) -> bool:
     keys = {*a.label, *b.label} & a.conditions.keys() & b.conditions.keys()
-    return any(a.conditions[key] != b.conditions[key] for key in keys)
+    return bool(differing({key: row.conditions[key] for key in keys} for row in (a, b)))

@@ -86,8 +86,10 @@ def _draw_panel(
         axes.set_xscale("log")
     axes.set_xticks(sorted(ticks), [f"{tick:g}" for tick in sorted(ticks)])
     axes.set_xlabel(_AXES.get(key, key))
-    axes.set_ylabel("accuracy on the left-out domain (%)")
-    axes.set_title("average" if domain is None else visible(report.domains[dataset][domain]))
+    axes.set_ylabel(f"{report.metric.title.lower()} on the left-out domain (%)")
+    axes.set_title(
+        report.metric.summary if domain is None else visible(report.domains[dataset][domain])
+    )
     axes.grid(alpha=0.3)
     if len(axes.figure.axes) == 1:
         axes.legend(lines, [visible(name) for name in curves])

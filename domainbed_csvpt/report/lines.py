@@ -24,14 +24,22 @@ def as_csv(report: Report) -> str:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     paired = ["against", "difference", "difference_low", "difference_high"]
-    writer.writerow([*_COLUMNS, *paired, "settings", "steps", "folders"])
-    for line in _lines(report):
-        cells = [spell(line[key]) if key == "conditions" else line[key] for key in _COLUMNS]
-        versus: dict[str, Any] = next(iter(line["paired"]), {})
-        cells += [versus.get("against"), versus.get("difference")]
-        cells += versus.get("interval") or [None, None]
+    lines = list(_lines(report))
+    most = max([1, *(len(line["paired"]) for line in lines)])
+    further = [f"{name}_{number}" for number in range(2, most + 1) for name in paired]
+    columns = [report.metric.key if key == "accuracy" else key for key in _COLUMNS]
+    writer.writerow([*columns, *paired, "settings", "steps", "folders", *further])
+    for line in lines:
+        cells = [spell(line[key]) if key == "conditions" else line[key] for key in columns]
+        # Further comparisons stand at the end, so that the other columns keep their places.
+        versus = [
+            [d["against"], d["difference"], *(d["interval"] or [None] * 2)] for d in line["paired"]
+        ]
+        versus += [[None] * len(paired)] * (most - len(versus))
+        cells += versus[0]
         chosen = [(spell(c["searched"]), str(c["step"]), c["folder"]) for c in line["chosen"]]
         cells += [" | ".join(choice[i] for choice in chosen) for i in range(3)]
+        cells += [cell for more in versus[1:] for cell in more]
         writer.writerow([for_spreadsheet(c) if isinstance(c, str) else c for c in cells])
     return text.getvalue()
 
@@ -50,8 +58,10 @@ def _lines(report: Report) -> Iterator[dict[str, Any]]:
             "conditions": row.label,
             "backbone": row.conditions["backbone"],
             "selection": rule,
-            "test_domain": AVERAGE if domain is None else report.domains[str(dataset)][domain],
-            "accuracy": score.mean,
+            "test_domain": report.metric.summary
+            if domain is None
+            else report.domains[str(dataset)][domain],
+            report.metric.key: score.mean,
             "standard_error": score.error,
             "trials": len(score.by_trial),
             "published": paper and paper.accuracy,

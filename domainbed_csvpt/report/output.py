@@ -1,5 +1,6 @@
 """Prints a report in one format, and writes it in all."""
 
+import shlex
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -10,26 +11,30 @@ from pydantic import TypeAdapter, ValidationError
 
 from ..checkout import find_checkout, make_importable
 from ..config import unknown
-from ..display import visible
+from ..display import notify, visible
 from ..errors import InputError
 from ..explain.distances import FILE_ENDING, Distances
 from ..files import write_whole
 from .contents import Report, build_report
+from .curves import write_curves
 from .documents import as_latex, as_markdown, as_text
 from .figures import draw_figures
 from .lines import as_csv, as_json
+from .metrics import find_metric
 from .page import as_html
 
 _FILES = {"markdown": "md", "latex": "tex", "csv": "csv", "json": "jsonl", "html": "html"}
 
 
 def print_report(
-    sweep: Path,
+    sweeps: Sequence[Path],
     form: str,
     out: Path | None,
     *,
     rules: Sequence[str],
-    compare: tuple[str, str] | None,
+    compare: Sequence[tuple[str, str]],
+    metric: str,
+    tensorboard: Path | None,
     details: bool,
 ) -> None:
     if form not in ("text", *_FILES):
@@ -38,17 +43,27 @@ def print_report(
         out.is_file() or out.suffix.lstrip(".") in ("png", "pdf", *_FILES.values())
     ):
         raise InputError(f"--out takes a folder for all the files. For one: --format NAME > {out}")
-    if stored := sorted(sweep.glob(f"*{FILE_ENDING}")):
+    if stored := [file for sweep in sweeps for file in sorted(sweep.glob(f"*{FILE_ENDING}"))]:
         _print_distances(stored, form, out)
         return
-    report = build_report(sweep, rules=rules, compare=compare, stock_names=_stock_names)
+    report = build_report(
+        *sweeps, metric=find_metric(metric), rules=rules, compare=compare, stock_names=_stock_names
+    )
+    if tensorboard is not None:
+        count = write_curves(report, tensorboard)
+        notify(
+            f"for the curves of {count} runs: tensorboard --logdir {shlex.quote(str(tensorboard))}"
+        )
     if form in ("json", "csv", "latex") or not report.scores:
         for run in report.left_out:
             print(visible(f"Left out: {run.folder}: {run.reason}"), file=sys.stderr)
     if not report.scores:
-        raise InputError(
-            f"{sweep} has no finished runs that {' or '.join(rules) or 'any'} selection can score"
-        )
+        if tensorboard is not None and not report.rows:
+            return  # the runs are under way
+        cause = f"finished runs that {' or '.join(rules) or 'any'} selection can score"
+        if report.rows and report.metric.from_predictions:
+            cause = f"finished runs with the predictions that {metric} takes: they lack them"
+        raise InputError(f"{' and '.join(map(str, sweeps))}: no {cause}")
     figures = draw_figures(report) if out or form == "html" else {}
     writers: dict[str, Callable[[Report], str]] = {
         "text": partial(as_text, details=details),

@@ -8,7 +8,7 @@ from ..display import visible
 from ..runs.records import validation_accuracy
 from .contents import Report
 from .selection import SEEN, Choice
-from .tables import LEGEND, Table, choice_tables, left_out_table, result_tables
+from .tables import Table, choice_tables, left_out_table, legend, result_tables
 
 _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #1b1b1b; background: white;
@@ -37,7 +37,7 @@ def as_html(report: Report, figures: Mapping[str, bytes]) -> str:
         '<!doctype html><html lang="en"><head><meta charset="utf-8">',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
         f"<title>{title}</title><style>{_STYLE}</style></head><body><h1>{title}</h1>",
-        f"<p>{_escape(LEGEND)}</p>",
+        f"<p>{_escape(legend(report))}</p>",
     ]
     for table in (*result_tables(report), *left_out_table(report)):
         parts.append(f"<h3>{_escape(table.title)}</h3>{_table(table)}")

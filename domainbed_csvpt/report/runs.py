@@ -3,8 +3,9 @@
 import json
 import math
 import os
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,8 @@ class _Record(BaseModel, strict=True):
 class Run:
     folder: Path
     records: list[Record]
+    # It left several domains out, and is scored on each. Else it serves leave-one-out selection.
+    scores_several: bool = False
 
     @property
     def args(self) -> dict[str, Any]:
@@ -49,6 +52,13 @@ class Run:
         return "rounds" in self.args
 
     @property
+    def scored_domains(self) -> list[int]:
+        tests = self.args["test_envs"]
+        if len(tests) > 1 and not (self.is_federated or self.scores_several):
+            return []
+        return self.args.get("asked_envs") or tests or list(range(self.n_domains))
+
+    @property
     def n_domains(self) -> int:
         if self.is_federated:
             return len(self.hparams[DOMAINS_KEY])
@@ -59,31 +69,54 @@ class Run:
 class LeftOut:
     folder: Path
     reason: str
+    records: Sequence[Record] = ()  # of an unfinished run
+    args: dict[str, Any] | None = None  # where they are known
 
 
 class _Unusable(Exception):
-    pass
+    records: Sequence[Record] = ()
 
 
-def read_runs(sweep: Path) -> tuple[list[Run], list[LeftOut]]:
-    if not sweep.is_dir():
-        raise InputError(f"there is no folder {sweep}")
-    runs, left_out = [], []
-    for folder in _run_folders(sweep):
-        try:
-            runs.append(_read(folder))
-        except _Unusable as cause:
-            left_out.append(LeftOut(folder, f"{cause}{_job_note(folder)}"))
-    if not runs and not left_out:
-        raise InputError(f"{sweep} holds no runs: pass the output folder of a sweep")
-    return runs, left_out
+def read_runs(*sweeps: Path) -> tuple[list[Run], list[LeftOut]]:
+    runs, left_out, seen = [], [], set[str]()
+    for sweep in sweeps:
+        if not sweep.is_dir():
+            raise InputError(f"there is no folder {sweep}")
+        folders = list(_run_folders(sweep, seen))
+        if not folders and not any(_run_folders(sweep, set())):
+            raise InputError(f"{sweep} holds no runs: pass the output folder of a sweep")
+        for folder in folders:
+            try:
+                runs.append(_read(folder))
+            except _Unusable as cause:
+                left_out.append(_left_out(folder, cause))
+    return list(_with_roles(runs)), left_out
 
 
-def _run_folders(sweep: Path) -> Iterator[Path]:
+def _run_folders(sweep: Path, seen: set[str]) -> Iterator[Path]:
     for parent, folders, files in os.walk(sweep, followlinks=True):
+        if (real := os.path.realpath(parent)) in seen:  # through a link
+            folders.clear()
+            continue
+        seen.add(real)
         folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
         if is_job(Path(parent)) or (not folders and {"err.txt", DONE} & set(files)):
             yield Path(parent)
+
+
+def _with_roles(runs: Sequence[Run]) -> Iterator[Run]:
+    """Stock `sweep` leaves out every pair of domains only to select by them."""
+    left_out: dict[tuple[str, str], set[tuple[int, ...]]] = defaultdict(set)
+    for run in runs:
+        left_out[run.args["dataset"], run.args["algorithm"]].add(tuple(run.args["test_envs"]))
+    for run in runs:
+        count = len(run.args["test_envs"])
+        sizes = [len(tests) for tests in left_out[run.args["dataset"], run.args["algorithm"]]]
+        selects = count == 2 and 1 in sizes and sizes.count(2) > 1
+        if run.is_federated or count == 1 or selects:
+            yield run
+        if not run.is_federated and count > 1 and (not selects or run.n_domains == count + 1):
+            yield replace(run, scores_several=True)
 
 
 def _read(folder: Path) -> Run:
@@ -99,7 +132,9 @@ def _read(folder: Path) -> Run:
             broken = f"half-written: line {number} of {RECORDS} is incomplete"
     if not (folder / DONE).exists():
         stopped = f"unfinished at step {records[-1]['step']}" if records else "not begun"
-        raise _Unusable(_failure(folder) or broken or stopped)
+        cause = _Unusable(_failure(folder) or broken or stopped)
+        cause.records = records
+        raise cause
     if broken or not records:
         raise _Unusable(broken or f"damaged: {RECORDS} is missing or empty")
     _check(run := Run(folder, records))
@@ -129,8 +164,10 @@ def _failure(folder: Path) -> str | None:
     return f"failed: {log.strip().splitlines()[-1]}" if "Traceback" in log else None
 
 
-def _job_note(folder: Path) -> str:
+def _left_out(folder: Path, cause: _Unusable) -> LeftOut:
     try:
-        return f" ({Job.read(folder)})"
+        job = Job.read(folder)
     except InputError:
-        return ""
+        args = cause.records[0]["args"] if cause.records else None
+        return LeftOut(folder, str(cause), cause.records, args)
+    return LeftOut(folder, f"{cause} ({job})", cause.records, job.args)

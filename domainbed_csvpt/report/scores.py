@@ -1,8 +1,9 @@
 """Runs -> a score for each algorithm, selection rule and test domain, and their averages."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,8 @@ from scipy.special import stdtrit
 
 from ..config import ALGORITHM_KEY
 from ..data.benchmarks import BENCHMARKS
-from .conditions import SHARED, conditions_of, differing, spell
+from .conditions import IGNORED, SHARED, conditions_of, differing, spell
+from .metrics import ACCURACY, Metric
 from .published import Published, has_the_papers_data, published
 from .runs import LeftOut, Run
 from .selection import Choice, choose
@@ -24,6 +26,16 @@ class Row:
     label: dict[str, Any]  # the conditions that tell it from other rows
     conditions: dict[str, Any]
     runs: list[Run] = field(default_factory=list)
+
+    @property
+    def source(self) -> str | None:
+        """The one domain that it trained on, where it left several out."""
+        run = self.runs[0]
+        return (
+            self.conditions["trained_on"]
+            if run.n_domains - 1 == len(run.args["test_envs"]) > 1 and run.scored_domains
+            else None
+        )
 
     def __str__(self) -> str:
         return f"{self.algorithm} ({spell(self.label)})" if self.label else self.algorithm
@@ -57,9 +69,11 @@ class Difference:
 Scores = dict[tuple[Row, str, str | None, int | None], Score]
 
 
-def sort_into_rows(runs: Sequence[Run]) -> tuple[list[Row], list[LeftOut]]:
+def sort_into_rows(
+    runs: Sequence[Run], domains: Mapping[str, Sequence[str]]
+) -> tuple[list[Row], list[LeftOut]]:
     """The rows, and the runs that only repeat another."""
-    conditions = conditions_of(runs)
+    conditions = conditions_of(runs, domains)
     shared = differing(conditions.values()) & set(SHARED) if runs else set()
     rows: list[Row] = []
     repeats, seen = [], dict[tuple[Any, ...], Run]()
@@ -69,6 +83,7 @@ def sort_into_rows(runs: Sequence[Run]) -> tuple[list[Row], list[LeftOut]]:
         by_label: dict[str, Row] = {}
         for run in own:
             label = {key: conditions[run].get(key) for key in keys}
+            label = {key: value for key, value in label.items() if value is not IGNORED}
             label = {k: v for k, v in label.items() if v is not None or k not in SHARED}
             row = by_label.setdefault(spell(label), Row(algorithm, label, conditions[run]))
             job = [run.args[key] for key in ("dataset", "trial_seed", "hparams_seed")]
@@ -90,9 +105,12 @@ def _telling_keys(runs: Sequence[Run], conditions: Mapping[Run, dict[str, Any]])
     return {key for group in groups for key in differing(group)}
 
 
-def score_rows(rows: Sequence[Row], rules: Sequence[str], domains: Mapping[str, int]) -> Scores:
-    """`domains` has each dataset's number of domains."""
+def score_rows(
+    rows: Sequence[Row], rules: Sequence[str], domains: Mapping[str, int], metric: Metric
+) -> tuple[Scores, list[Run]]:
+    """`domains` has each dataset's number of domains. Also gives the runs that lack predictions."""
     scores: Scores = {}
+    lacking: list[Run] = []
     for row in rows:
         trials: dict[str, dict[int, list[Run]]] = defaultdict(lambda: defaultdict(list))
         for run in row.runs:
@@ -100,7 +118,9 @@ def score_rows(rows: Sequence[Row], rules: Sequence[str], domains: Mapping[str, 
         comparable = {
             name
             for name in trials
-            if all(has_the_papers_data(r) for t in trials[name].values() for r in t)
+            if metric is ACCURACY
+            and row.conditions["trained_on"] is None
+            and all(has_the_papers_data(r) for t in trials[name].values() for r in t)
         }
         for rule in rules:
             about = row.conditions["backbone"], rule, row.algorithm
@@ -109,26 +129,36 @@ def score_rows(rows: Sequence[Row], rules: Sequence[str], domains: Mapping[str, 
                     chosen = {
                         t: choose(rule, runs, test) for t, runs in sorted(trials[name].items())
                     }
-                    if made := {trial: choice for trial, choice in chosen.items() if choice}:
-                        by_trial = {trial: choice.accuracy for trial, choice in made.items()}
-                        scores[row, rule, name, test] = Score(by_trial, list(made.values()))
-                if average := _average([scores.get((row, rule, name, i)) for i in range(count)]):
+                    values = {t: metric.of(c, test) for t, c in chosen.items() if c}
+                    lacking += [c.run for t, c in chosen.items() if c and values[t] is None]
+                    if by_trial := {t: value for t, value in values.items() if value is not None}:
+                        made = [c for t, c in chosen.items() if c and t in by_trial]
+                        scores[row, rule, name, test] = Score(by_trial, made)
+                # A row that left several domains out at once is averaged over those.
+                own = [run.args["test_envs"] for t in trials[name].values() for run in t]
+                several = own and row.conditions["trained_on"] and len(own[0]) > 1
+                parts = [
+                    scores.get((row, rule, name, i)) for i in (own[0] if several else range(count))
+                ]
+                if average := combined(parts, metric.over_domains):
                     paper = published(*about, name) if name in comparable else None
                     scores[row, rule, name, None] = Score(average, published=paper)
             parts = [scores.get((row, rule, name, None)) for name in domains]
-            if len(domains) > 1 and (average := _average(parts)):
+            if len(domains) > 1 and (average := combined(parts)):
                 paper = (
                     published(*about, None) if comparable == {*domains} == {*BENCHMARKS} else None
                 )
                 scores[row, rule, None, None] = Score(average, published=paper)
-    return scores
+    return scores, list(dict.fromkeys(lacking))
 
 
-def _average(parts: Sequence[Score | None]) -> dict[int, float]:
+def combined(
+    parts: Sequence[Score | None], combine: Callable[[Sequence[float]], float] = fmean
+) -> dict[int, float]:
     """For each trial that has every part."""
     by_trial = [part.by_trial if part else {} for part in parts]
     whole = sorted(set(by_trial[0]).intersection(*by_trial))
-    return {trial: float(np.mean([part[trial] for part in by_trial])) for trial in whole}
+    return {trial: combine([part[trial] for part in by_trial]) for trial in whole}
 
 
 def paired_difference(first: Score, second: Score) -> Difference | None:

@@ -89,4 +89,4 @@ def _is_scored(run: Run, rule: str, test: int) -> bool:
     tests = run.args["test_envs"]
     if rule == SEEN:
         return not tests
-    return test in tests if run.is_federated else tests == [test]
+    return bool(tests) and test in run.scored_domains

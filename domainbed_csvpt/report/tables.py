@@ -1,21 +1,39 @@
 """A report's tables, as rows of plain text."""
 
 import os
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import product
+from statistics import median
+from typing import Any
 
+from ..runs.costs import read_costs
+from ..sweep.jobs import pinned_notes
 from .conditions import SHARED, spell
 from .contents import AVERAGE, Report, stored_step
 from .published import is_partial_benchmark
-from .scores import Difference, Score
+from .runs import Run
+from .scores import Difference, Row, Score, combined
 from .selection import MEANINGS
 
 MISSING = "X"
-LEGEND = (
-    "Accuracy in per cent on each test domain: the mean over trials, ± DomainBed's standard "
-    f"error where there are several. {MISSING}: no finished run. An average takes only the trials "
-    "that have every domain."
-)
+_UNKNOWN = "-"
+_COSTS = {
+    "trained parameters": ("trained_parameters", ",.0f"),
+    "step (s)": ("step", ".3f"),
+    "job (s)": ("seconds", ",.1f"),
+    "memory (GB)": ("memory_gb", ".2f"),
+}
+
+
+def legend(report: Report) -> str:
+    return (
+        f"{report.metric.title} in per cent on each test domain: the mean over trials, ± "
+        f"DomainBed's standard error where there are several. {MISSING}: no finished run. "
+        "An average takes only the trials that have every domain."
+    )
+
 
 Column = tuple[str, str | None, int | None]  # its name, the dataset and the domain
 
@@ -27,27 +45,65 @@ class Table:
     rows: list[list[str]]
     notes: list[str] = field(default_factory=list)
     names: int = 1  # how many columns, from the left, hold no numbers
+    best: Collection[tuple[int, int]] = ()  # the row and column of each best score
 
 
 def result_tables(report: Report) -> Iterator[Table]:
+    metric = report.metric
     for rule in report.rules:
-        groups: dict[str | None, list[Column]] = {
-            dataset: [
-                *((name, dataset, i) for i, name in enumerate(names)),
-                (AVERAGE, dataset, None),
-            ]
-            for dataset, names in report.domains.items()
-        }
+        groups: dict[str | None, list[Column]] = {}
+        for name, domains in report.domains.items():
+            groups[name] = [(domains[i], name, i) for i in report.asked[name]]
+            averages = any((row, rule, name, None) in report.scores for row in report.rows)
+            if averages or len(groups[name]) == len(domains):
+                groups[name].append((metric.summary, name, None))
         if len(groups) > 1:
             groups[None] = [*((name, name, None) for name in report.domains), (AVERAGE, None, None)]
         for dataset, columns in groups.items():
             title = f"{dataset or 'All datasets'}, {rule} selection"
+            if metric.from_predictions or (dataset is None and metric.summary != AVERAGE):
+                title += f", {metric.title.lower() if metric.from_predictions else 'worst domain'}"
             for table in (
                 _accuracies(report, rule, columns, title),
+                _source_by_target(report, rule, columns, f"{title}: one source"),
                 _differences(report, rule, columns, f"{title}: paired differences"),
             ):
                 if table.rows:
                     yield table
+    yield from _cost_table(report)
+
+
+def _cost_table(report: Report) -> Iterator[Table]:
+    rows, devices = [], set()
+    for row, dataset in product(report.rows, report.domains):
+        if runs := [run for run in row.runs if run.args["dataset"] == dataset]:
+            costs = [_costs_of(run) for run in runs]
+            devices |= {cost["device"] for cost in costs if cost.get("device")}
+            rows.append(
+                [str(row), dataset, *(_median(costs, *column) for column in _COSTS.values())]
+            )
+    note = (
+        "Medians over the jobs. A job's time has its scoring in it. Memory is the peak of a GPU's "
+        f"tensors, or of the whole process on a CPU. {_UNKNOWN}: not recorded."
+    )
+    notes = [note, *([f"Device: {'; '.join(sorted(devices))}."] if devices else [])]
+    if any(cell != _UNKNOWN for row in rows for cell in row[2:]):
+        yield Table("Costs", ["algorithm", "dataset", *_COSTS], rows, notes, names=2)
+
+
+def _costs_of(run: Run) -> dict[str, Any]:
+    # The first step also builds the model, and may compute features.
+    times = [r["step_time"] for r in run.records[1:] if isinstance(r.get("step_time"), float)]
+    recorded = {
+        "step": median(times) if times else None,
+        "memory_gb": run.records[-1].get("mem_gb") or None,
+    }
+    return recorded | read_costs(run.folder)
+
+
+def _median(costs: Sequence[dict[str, Any]], key: str, form: str) -> str:
+    values = [cost[key] for cost in costs if cost.get(key) is not None]
+    return format(median(values), form) if values else _UNKNOWN
 
 
 def choice_tables(report: Report) -> Iterator[Table]:
@@ -104,13 +160,16 @@ def _accuracies(report: Report, rule: str, columns: list[Column], title: str) ->
     scored = {
         row: [report.scores.get((row, rule, name, i)) for _, name, i in columns]
         for row in report.rows
+        if not row.source
     }
     scored = {row: scores for row, scores in scored.items() if any(scores)}
     papers = {s.published.source for scores in scored.values() for s in scores if s and s.published}
     spans_datasets = columns[-1][1] is None
+    bests = [_best(report, column) for column in zip(*scored.values(), strict=True)]
     header = ["algorithm", *(name for name, *_ in columns), "trials"]
-    rows = []
+    rows, best = list[list[str]](), set()
     for row, scores in scored.items():
+        best |= {(len(rows), 1 + i) for i, s in enumerate(scores) if s and _shown(s) == bests[i]}
         counts = sorted({len(score.by_trial) for score in scores if score})
         trials = str(counts[0]) if len(counts) == 1 else f"{counts[0]} to {counts[-1]}"
         rows.append([str(row), *map(_accuracy, scores), trials])
@@ -124,12 +183,56 @@ def _accuracies(report: Report, rule: str, columns: list[Column], title: str) ->
     notes = [f"Selection takes {MEANINGS[rule]}."]
     if scored:
         notes.append(setup_note(report, columns[-1][1]))
+        notes += _pinned(scored, columns[-1][1])
     if papers:
         notes.append(f"Published: {'; '.join(sorted(papers))}.")
-    return Table(title, header, rows, [note for note in notes if note])
+    return Table(title, header, rows, [note for note in notes if note], best=best)
 
 
 _BESIDE = ["published", "difference"]
+
+
+def _source_by_target(report: Report, rule: str, columns: list[Column], title: str) -> Table:
+    dataset, groups = columns[-1][1], defaultdict(list)
+    for row in report.rows:
+        if row.source and any((row, rule, *column[1:]) in report.scores for column in columns):
+            label = {key: value for key, value in row.label.items() if key != "trained_on"}
+            groups[str(Row(row.algorithm, label, {}))].append(row)
+    rows = []
+    for name, own in groups.items():
+        for row in own:
+            cells = [
+                ""
+                if head == row.source and i is not None
+                else _accuracy(report.scores.get((row, rule, d, i)))
+                for head, d, i in columns
+            ]
+            rows.append([name, str(row.source), *cells])
+        overall = combined([report.scores.get((row, rule, dataset, None)) for row in own])
+        if dataset and overall and len(own) == len(report.domains[dataset]):
+            rows.append([name, AVERAGE, *[""] * (len(columns) - 1), _accuracy(Score(overall))])
+    notes = [f"Selection takes {MEANINGS[rule]}. Columns are test domains."]
+    if rows:
+        notes += [
+            setup_note(report, dataset),
+            *_pinned([r for g in groups.values() for r in g], dataset),
+        ]
+    header = ["algorithm", "source", *(name for name, *_ in columns)]
+    return Table(title, header, rows, [note for note in notes if note], names=2)
+
+
+def _pinned(rows: Collection[Row], dataset: str | None) -> list[str]:
+    runs = (run for row in rows for run in row.runs)
+    return pinned_notes(run.args for run in runs if dataset in (None, run.args["dataset"]))
+
+
+def _shown(score: Score) -> float:
+    return round(100 * score.mean, 1)
+
+
+def _best(report: Report, column: Sequence[Score | None]) -> float | None:
+    values = [_shown(score) for score in column if score]
+    return report.metric.best(values) if len(values) > 1 else None
 
 
 def _differences(report: Report, rule: str, columns: list[Column], title: str) -> Table:

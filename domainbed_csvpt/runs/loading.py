@@ -19,8 +19,10 @@ from ..config import (
 )
 from ..errors import InputError
 from ..files import read_text
-from ..methods.registry import all_methods, configure, methods
+from ..methods.outside import HOW_TO_ADD
+from ..methods.registry import all_methods, methods
 from ..methods.rounds import for_prediction
+from ..methods.settings import configure
 from ..model.classifier import Classifier
 from .folder import DESCRIPTION, STOCK_MODEL, TENSORS, check_format, read_torch_file
 
@@ -50,7 +52,7 @@ def load_named(run: Path, **changes: Any) -> tuple[str, Classifier]:
     """The algorithm's name and the model, with `changes` to its settings."""
     description, tensors, source = _read(run)
     if (method := all_methods().get(description.algorithm)) is None:
-        raise InputError(f"{source} is a model of the unknown algorithm {description.algorithm}")
+        raise InputError(f"{source} needs the method {description.algorithm}: {HOW_TO_ADD}")
     known = {k: v for k, v in description.hparams.items() if k in method.Settings.model_fields}
     # Prediction's length is unknown, so it is not compiled.
     settings = configure(method, known | {"compile": False} | changes)

@@ -1,8 +1,18 @@
 """What a model took each image for. Every score is computed from that."""
 
+from collections.abc import Mapping
+from pathlib import Path
 from typing import NamedTuple
 
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
 from torch import Tensor
+
+from ..errors import InputError
+
+PREDICTIONS = "predictions.safetensors"
+_BINS = 15
 
 
 class Predictions(NamedTuple):
@@ -12,3 +22,45 @@ class Predictions(NamedTuple):
 
     def accuracy(self) -> float:
         return int((self.guesses == self.labels).sum()) / len(self.labels)
+
+    def balanced_accuracy(self) -> float:
+        """The mean recall of the classes that have images."""
+        hits, true, _ = self._by_class()
+        return float((hits / true)[true > 0].mean())
+
+    def macro_f1(self) -> float:
+        """Over the classes that have images or were predicted, as in scikit-learn."""
+        hits, true, guessed = self._by_class()
+        return float((2 * hits / (true + guessed))[true + guessed > 0].mean())
+
+    def ece(self) -> float:
+        """The expected calibration error, in equal bins that are closed at the top."""
+        confidences = self.confidences.double()
+        bins = (confidences * _BINS).ceil().clamp(1, _BINS).long()
+        gaps = torch.bincount(bins, confidences - (self.guesses == self.labels).double())
+        return float(gaps.abs().sum()) / len(bins)
+
+    def _by_class(self) -> list[Tensor]:
+        count = int(max(self.labels.max(), self.guesses.max())) + 1
+        parts = self.labels[self.guesses == self.labels], self.labels, self.guesses
+        return [torch.bincount(part, minlength=count).double() for part in parts]
+
+
+def flattened(by_key: Mapping[str, Predictions]) -> dict[str, Tensor]:
+    """From the records' keys, such as env0_in_acc, to tensors' names, such as env0_in.labels."""
+    return {
+        f"{key.removesuffix('_acc')}.{name}": tensor
+        for key, found in by_key.items()
+        for name, tensor in found._asdict().items()
+    }
+
+
+def read_predictions(folder: Path, split: str) -> Predictions | None:
+    """`split` is such as env0_in. None if the folder lacks them."""
+    try:
+        tensors = load_file(folder / PREDICTIONS)
+        return Predictions(*(tensors[f"{split}.{name}"] for name in Predictions._fields))
+    except (FileNotFoundError, KeyError):
+        return None
+    except SafetensorError as error:
+        raise InputError(f"{folder / PREDICTIONS} is damaged: {error}") from error

@@ -6,16 +6,21 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
+from safetensors.torch import save
 from torch import Tensor
 
 from ..config import DOMAINS_KEY, REVISION_KEY
 from ..errors import InputError
+from ..files import write_whole
 from ..methods.base import Method
-from ..methods.registry import configure
+from ..methods.registry import all_methods
+from ..methods.settings import configure
+from .costs import Meter, write_costs
 from .folder import CHECKPOINT, Record, RunFolder
+from .predictions import PREDICTIONS, Predictions, flattened
 
 # Folders may move, the backbone's too: the weights' fingerprint is compared instead.
-_FREE = {"output_dir", "data_dir", "backbone", DOMAINS_KEY, REVISION_KEY}
+_FREE = {"output_dir", "data_dir", "backbone", "pinned", "asked_envs", DOMAINS_KEY, REVISION_KEY}
 
 
 def validation_accuracy(record: Record) -> float:
@@ -38,16 +43,23 @@ class History:
         self.run, self.header = run, json.loads(json.dumps(header))  # before any step changes it
         self.records: list[Record] = []
         self.best: dict[str, Tensor] = {}
+        self.predictions: dict[str, Tensor] = {}
+        self._meter = Meter()
 
     def add(self, measures: Record, tensors: Mapping[str, Tensor]) -> Record:
-        self.records.append(record := measures | self.header)
+        """A measure may be `Predictions`, whose accuracy is then recorded."""
+        scored = {key: found for key, found in measures.items() if isinstance(found, Predictions)}
+        accuracies = {key: found.accuracy() for key, found in scored.items()}
+        self.records.append(record := measures | accuracies | self.header)
         if select(self.records) is record:
             self.best = {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
+            self.predictions = flattened(scored)
         return record
 
     def save(self, state: dict[str, Any]) -> None:
+        own = {"predictions": self.predictions, "costs": self._meter.read()}
         # The checkpoint comes first and holds the records, so the two can't fall out of step.
-        self.run.write_checkpoint({"records": self.records, "best": self.best, **state})
+        self.run.write_checkpoint({"records": self.records, "best": self.best, **own, **state})
         self.run.write_records(self.records)
 
     def resume(self, entries: Collection[str]) -> dict[str, Any] | None:
@@ -56,10 +68,20 @@ class History:
             return None
         if earlier := state.get("header") or next(iter(state.get("records", ())), None):
             check_same_run(earlier, self.header, self.run)
+        # Older checkpoints lack these two.
+        self.predictions, self._meter = (
+            state.pop("predictions", {}),
+            Meter(state.pop("costs", None)),
+        )
         check_entries(state.keys() - {"format"}, {"records", "best", *entries}, CHECKPOINT)
         self.records, self.best = state["records"], state["best"]
         self.run.write_records(self.records)
         return state
+
+    def finish(self, trained_parameters: int) -> None:
+        if self.predictions:
+            write_whole(self.run.path / PREDICTIONS, save(self.predictions))
+        write_costs(self.run.path, {"trained_parameters": trained_parameters, **self._meter.read()})
 
     def store_best(self, method: Method, settings: Any, domains: Collection[str]) -> None:
         description = {
@@ -94,7 +116,9 @@ def refuse_unlike(there: Mapping[str, Any], here: Mapping[str, Any], what: str, 
 
 def check_same_run(record: Record, header: Record, run: RunFolder) -> None:
     """Refuse to go on with a run that was begun otherwise."""
-    defaults = configure(Method, {}).recorded()  # for settings that are newer than the run
+    # For settings that are newer than the run.
+    method = all_methods().get(header["args"]["algorithm"], Method)
+    defaults = configure(method, {}).recorded()
     there, here = (
         {k: v for k, v in (defaults | r["args"] | r["hparams"]).items() if k not in _FREE}
         for r in (record, header)

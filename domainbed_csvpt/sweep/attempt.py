@@ -10,6 +10,7 @@ from typing import Any
 
 from ..checkout import make_importable
 from ..errors import describe, import_extra
+from ..hardware import reset_peak_memory
 from ..runs.folder import Busy, RunFolder
 from .engines.base import Outcome
 from .jobs import Job
@@ -37,6 +38,7 @@ def run_job(folder: str, wait: bool, until: int | None = None) -> Outcome:
         with run.claimed(wait=wait):
             if not run.is_done:
                 job = Job.read(run.path)
+                reset_peak_memory()
                 train = find_kind(job.kind).train
                 with chdir(job.directory) if os.path.isdir(job.directory) else nullcontext():
                     if not train(job, run, until):

@@ -4,7 +4,7 @@ import argparse
 import json
 import os
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any, NoReturn
@@ -81,6 +81,15 @@ class Job(BaseModel):
             "{algorithm} on {dataset}, test_envs {test_envs}, hparams_seed {hparams_seed}, "
             "trial_seed {trial_seed}".format(**self.args)
         )
+
+
+def pinned_notes(jobs: Iterable[Mapping[str, Any]]) -> list[str]:
+    """Given jobs' arguments: which stock algorithms were searched less than DomainBed would."""
+    pinned = {args["algorithm"]: args["pinned"] for args in jobs if args.get("pinned")}
+    return [
+        f"{name} has {', '.join(keys)} pinned, which DomainBed would search."
+        for name, keys in pinned.items()
+    ]
 
 
 def is_job(folder: Path) -> bool:

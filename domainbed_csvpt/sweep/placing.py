@@ -8,7 +8,8 @@ from typing import Any
 
 from ..backbones import canonical_name
 from ..errors import InputError
-from ..methods.registry import all_methods, configure
+from ..methods.registry import all_methods
+from ..methods.settings import configure, ignored
 from ..runs.folder import RECORDS, RunFolder
 from ..runs.records import refuse_unlike
 from .jobs import JOB_FILE, Job, is_job
@@ -22,16 +23,16 @@ def place(jobs: Sequence[Job]) -> list[Job]:
     DomainBed names a folder by all its job's arguments, so the same job with its data folder
     spelt otherwise would run twice.
     """
-    begun: dict[tuple[object, ...], Path] = {}
+    begun: dict[str, Path] = {}
     for point in dict.fromkeys(job.folder.parent for job in jobs):
         planned = [job for job in jobs if job.folder.parent == point]
         for folder in sorted(filter(is_job, point.glob("*"))):
             if (earlier := _earlier_job(folder)) is not None:
                 _refuse_unlike(earlier, planned, folder)
-                begun[point, *_identity(earlier)] = folder
+                begun[_identity(earlier)] = folder
     placed = []
     for job in jobs:
-        folder = begun.get((job.folder.parent, *_identity(job)), job.folder)
+        folder = begun.get(_identity(job), job.folder)
         moved = {} if folder == job.folder else {"output_dir": str(folder)}
         placed.append(job.model_copy(update={"args": job.args | moved}))
     return placed
@@ -49,9 +50,15 @@ def write(jobs: Sequence[Job]) -> list[Path]:
     return [job.folder for job in jobs]
 
 
-def _identity(job: Job) -> list[object]:
-    keys = ("dataset", "algorithm", "hparams_seed", "trial_seed")
-    return [*(job.args[key] for key in keys), tuple(job.args["test_envs"])]
+def _identity(job: Job) -> str:
+    """The same at every point of a grid that differs only in what the algorithm ignores."""
+    keys = ("dataset", "algorithm", "hparams_seed", "trial_seed", "test_envs")
+    conditions = _conditions(job)
+    # Numbers as floats, since a file may spell the same one as 0 or as 0.0.
+    given = json.loads(
+        json.dumps({k: v for k, v in conditions.items() if v is not None}), parse_int=float
+    )
+    return json.dumps([[job.args[key] for key in keys], given], sort_keys=True)
 
 
 def _earlier_job(folder: Path) -> Job | None:
@@ -93,6 +100,8 @@ def _conditions(job: Job) -> dict[str, Any]:
         drawn = method.search if job.kind == "domainbed" else ()
         # A default may be spelt out or not.
         given = {key: value for key, value in defaults.items() if key not in drawn} | given
+        unheeded = ignored(method, given, federated=job.kind == "federated")
+        given = {key: value for key, value in given.items() if key not in unheeded}
     if isinstance(given.get("backbone"), str):
         given["backbone"] = canonical_name(given["backbone"])
     return given | {key: job.args.get(key) for key in _ALIKE}

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ..config import unknown
 from ..errors import InputError, RunError
+from ..methods.registry import registered
 from ..runs.folder import RunFolder
 from . import placing
 from .attempt import find_kind
@@ -71,6 +72,7 @@ def run_jobs(folders: Sequence[Path], launcher: str) -> None:
                 jobs[str(folder)] = Job.read(folder)
             except InputError as error:
                 failures.append(Outcome(str(folder), "failed", str(error)))
+    registered()  # the workers inherit the paths of users' files
     for kind in {job.kind for job in jobs.values()}:
         find_kind(kind)  # the workers inherit the path to DomainBed
     if jobs:

@@ -1,6 +1,7 @@
 """A sweep file, with what `--set` changes in it."""
 
-from collections.abc import Collection, Iterator, Mapping
+import json
+from collections.abc import Callable, Collection, Iterator, Mapping
 from itertools import product
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -11,7 +12,8 @@ from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 from ..config import HOLDOUT_FRACTION, unknown
 from ..data.benchmarks import BENCHMARKS
 from ..errors import InputError
-from ..methods.registry import setting_owners, typed
+from ..methods.search import extremes
+from ..methods.settings import setting_owners, typed
 from ..toml_files import read_toml, validate
 
 Rule = Literal["training-domain", "test-domain", "oracle", "leave-one-out"]
@@ -20,13 +22,22 @@ Names = Annotated[list[str], Field(min_length=1)]
 Count = Annotated[int, Field(gt=0)]
 
 _LISTS = ("datasets", "algorithms", "selection", "test_domains", "protocols")
-_TABLES = ("hparams", "grid", "folders")
+_TABLES = ("hparams", "grid", "folders", "search")
+DOMAINBEDS_SPACE = "domainbed"  # in [search]: as DomainBed's registry draws it
+EVERY_KEY = "all"
 _GRID_ARGUMENTS = ("holdout_fraction", "steps")
 _KEYS_OF_KIND = {
-    "domainbed": {"selection", "n_hparams", "steps", "holdout_fraction", "skip_model_save"},
-    "federated": {"protocols", "rounds"},
+    "domainbed": {
+        "selection",
+        "n_hparams",
+        "steps",
+        "holdout_fraction",
+        "skip_model_save",
+        "search",
+    },
+    "federated": {"rounds"},
 }
-_TRAINING_KEYS = {"algorithms", "test_domains", "n_trials", "checkpoint_freq"}
+_TRAINING_KEYS = {"algorithms", "test_domains", "n_trials", "checkpoint_freq", "protocols"}
 
 
 class SweepFile(BaseModel):
@@ -48,11 +59,19 @@ class SweepFile(BaseModel):
     hparams: dict[str, Any] = {}
     grid: dict[str, Annotated[list[Any], Field(min_length=1)]] = {}
     folders: dict[str, str] = {}
+    search: dict[str, Any] = {}
 
     def settings(self, algorithm: str) -> dict[str, Any]:
         """`[hparams]`, and over them the algorithm's own `[hparams.NAME]`."""
         own = _algorithm_tables(self.hparams)
         return {k: v for k, v in self.hparams.items() if k not in own} | own.get(algorithm, {})
+
+    def spaces(self, algorithm: str) -> dict[str, Any]:
+        """What is drawn for it. An algorithm's own table comes before one for all algorithms."""
+        own = _search_tables(self.search)
+        fixed = _algorithm_tables(self.hparams).get(algorithm, {})
+        shared = {k: v for k, v in self.search.items() if k not in own and k not in fixed}
+        return shared | own.get(algorithm, {})
 
     def folder_of(self, dataset: str, data_dir: Path | None) -> Path:
         """For the kinds that read their data without DomainBed."""
@@ -91,6 +110,25 @@ class SweepFile(BaseModel):
             changes = arguments | {"hparams": self.hparams | point, "grid": {}}
             yield name, validate(SweepFile, self.model_dump() | changes, "grid")
 
+    def distinct_points(
+        self,
+        algorithm: str,
+        ignored: Callable[[dict[str, Any]], Collection[str]],
+        *,
+        steps: bool = True,
+    ) -> Iterator[tuple[str, "SweepFile"]]:
+        """Of points that differ only in what the algorithm ignores, the first."""
+        seen = set()
+        for name, point in self.points():
+            unheeded = ignored(given := point.settings(algorithm))
+            heeded = {key: value for key, value in given.items() if key not in unheeded}
+            mark = json.dumps(
+                [heeded, steps and point.steps, point.holdout_fraction], sort_keys=True
+            )
+            if mark not in seen:
+                seen.add(mark)
+                yield name, point
+
 
 def read_sweep_file(path: Path, overrides: Mapping[str, str]) -> SweepFile:
     content = read_toml(path)
@@ -103,10 +141,14 @@ def read_sweep_file(path: Path, overrides: Mapping[str, str]) -> SweepFile:
     own = _algorithm_tables(content["hparams"])
     if strays := [name for name in own if name not in content.get("algorithms", [])]:
         raise InputError(f"{path}: [hparams.{strays[0]}] names none of the file's algorithms")
+    _check_search(content, path)
     for key, text in overrides.items():
         _override(content, key, text)
-    for table, key in product(own.values(), [*overrides, *content["grid"]]):
+    searches = [content["search"], *_search_tables(content["search"]).values()]
+    for table, key in product([*own.values(), *searches], [*overrides, *content["grid"]]):
         table.pop(key, None)  # what is set or varied holds for every algorithm
+    if not content["search"]:
+        del content["search"]
     sweep = validate(SweepFile, content, str(path))
     _refuse_other_kinds(sweep, path)
     for key, values in [*sweep.grid.items(), *((key, content.get(key, [])) for key in _LISTS)]:
@@ -120,6 +162,35 @@ def _algorithm_tables(hparams: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     return {k: v for k, v in hparams.items() if isinstance(v, dict) and k not in settings}
 
 
+def _search_tables(search: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """The [search.NAME] tables. A table of bounds is none."""
+    tables = {name: table for name, table in search.items() if isinstance(table, dict)}
+    settings = setting_owners(federated=True)
+    return {
+        name: table
+        for name, table in tables.items()
+        if name not in settings and not any(key.endswith("uniform") for key in table)
+    }
+
+
+def _check_search(content: dict[str, Any], path: Path) -> None:
+    search, own = content["search"], _search_tables(content["search"])
+    if strays := [name for name in own if name not in content.get("algorithms", [])]:
+        raise InputError(f"{path}: [search.{strays[0]}] names none of the file's algorithms")
+    if search and "n_hparams" not in content and content.get("kind", "domainbed") == "domainbed":
+        raise InputError(f"{path}: [search] needs n_hparams, such as 8: the first is the defaults")
+    levels = [({k: v for k, v in search.items() if k not in own}, content["hparams"])]
+    levels += [(table, content["hparams"].get(name, {})) for name, table in own.items()]
+    for spaces, fixed in levels:
+        for key, space in spaces.items():
+            if key in fixed or key in content["grid"]:
+                raise InputError(f"{path}: {key} is under [search], and has a value too: keep one")
+            if key == EVERY_KEY and space != DOMAINBEDS_SPACE:
+                raise InputError(f'{path}: under [search], all can only be "{DOMAINBEDS_SPACE}"')
+            if space != DOMAINBEDS_SPACE:
+                extremes(space, key)
+
+
 def _refuse_other_kinds(sweep: SweepFile, path: Path) -> None:
     trains = sweep.kind != "distance"
     own = _KEYS_OF_KIND[sweep.kind] | _TRAINING_KEYS if trains else set()
@@ -128,6 +199,10 @@ def _refuse_other_kinds(sweep: SweepFile, path: Path) -> None:
     if strays := sorted(given & others) or ([] if trains else list(sweep.grid)):
         mend = ": its length is rounds" if strays[0] == "steps" and trains else ""
         raise InputError(f'{path}: a sweep of the kind "{sweep.kind}" has no {strays[0]}{mend}')
+    if sweep.kind == "domainbed" and "seen-domains" in sweep.protocols:
+        raise InputError(f'{path}: the protocol seen-domains needs kind = "federated"')
+    if "leave-one-out" in sweep.selection and "leave-one-out" not in sweep.protocols:
+        raise InputError(f"{path}: leave-one-out selection needs the leave-one-out protocol")
     if trains and not sweep.algorithms:
         raise InputError(f'{path}: it needs a line like algorithms = ["NAME"]')
 
@@ -137,6 +212,8 @@ def _refuse_misplaced(content: dict[str, Any], path: Path) -> None:
         raise InputError(f"{path}: {key} is a setting, and goes under [hparams]")
     for table in _TABLES:
         for key in content[table].keys() & SweepFile.model_fields.keys():
+            if table == "search":
+                raise InputError(f"{path}: {key} stands under [search], which draws only settings")
             if table != "grid" or key not in _GRID_ARGUMENTS:
                 raise InputError(f"{path}: {key} stands under [{table}]: move it above the tables")
     for key in content["grid"].keys() & {*content, *content["hparams"]}:
@@ -145,7 +222,7 @@ def _refuse_misplaced(content: dict[str, Any], path: Path) -> None:
 
 def _override(content: dict[str, Any], key: str, text: str) -> None:
     table, _, name = key.partition(".") if "." in key else ("", "", key)
-    if table not in ("", *_TABLES) or (not table and key in _TABLES):
+    if table not in ("", *_TABLES) or table == "search" or (not table and key in _TABLES):
         raise InputError(f"--set {key}: write KEY, grid.KEY or folders.NAME before the =")
     if table == "folders":
         content["folders"][name] = str(Path(text).expanduser().absolute())

@@ -36,18 +36,17 @@ class Features:
             {"precision": precision, "reference": settings.reference, "compile": False}
         )
         self._domains, self._backbone, self._device = domains, backbone, device
-        self._maker = f"{backbone.function_digest} {precision} {settings.reference}"
+        maker = f"{backbone.function_digest} {precision} {settings.reference}"
+        self.shelf = Shelf(maker, np.dtype(("<f4", (backbone.n_features,))), self._compute)
         self._opened: dict[int, Rows] = {}
 
     def __getitem__(self, number: int) -> Rows:
         if number not in self._opened:
-            row = np.dtype(("<f4", (self._backbone.n_features,)))
-            shelf = Shelf(self._maker, row, self._compute)
-            self._opened[number] = shelf.rows(self._domains[number], self._domains)
+            self._opened[number] = self.shelf.rows(self._domains[number], self._domains)
         return self._opened[number]
 
     @cached_property
-    def _encoder(self) -> Encoder:
+    def encoder(self) -> Encoder:
         like = torch.empty(0, device=self._device)
         with torch.random.fork_rng(devices=[]):
             return Encoder(self._backbone, None, None, self._settings, like)
@@ -60,7 +59,7 @@ class Features:
         with tqdm(desc=title, total=total, initial=done, unit="image", delay=3, leave=False) as bar:
             for x, _ in feed.batches(plain_requests(0, images, size)):
                 with torch.no_grad():
-                    features = self._encoder(x, False).cpu()
+                    features = self.encoder(x, False).cpu()
                 if not features.isfinite().all():
                     raise RunError("an image's feature is not finite: set precision to fp32")
                 bar.update(len(x))

@@ -8,11 +8,10 @@ from unicodedata import east_asian_width
 
 import numpy as np
 
-from ..data.feeds import plain_requests
 from ..data.splits import Indices
 from ..display import visible
 from ..files import write_json, write_whole
-from .evaluate import predictions
+from ..runs.predictions import read_predictions
 from .loop import Loop
 
 COUNTS = "confusion.json"
@@ -23,12 +22,12 @@ _LETTER = 7.5  # about the width of one, in the picture's units
 
 def write_confusion(loop: Loop, classes: Sequence[str]) -> None:
     """Over the images that the records score: held-out ones, and a test domain's `in` split."""
-    loop.algorithm.model.load_state_dict(loop.history.best)
-    loop.algorithm.eval()
     counts = np.zeros((len(loop.feed.sizes), len(classes), len(classes)), np.int64)
-    for i, split in enumerate(loop.schedule.splits):
-        requests = plain_requests(i, split.inner if i in loop.plan.test_envs else split.outer)
-        found = predictions(loop.algorithm.predict, loop.feed.batches(requests))
+    for i in range(len(counts)):
+        found = read_predictions(
+            loop.run.path, f"env{i}_{'in' if i in loop.plan.test_envs else 'out'}"
+        )
+        assert found is not None
         np.add.at(counts[i], (found.labels.numpy(), found.guesses.numpy()), 1)
     names = list(loop.feed.sizes)
     write_json(loop.run.path / COUNTS, dict(zip(names, counts.tolist(), strict=True)))

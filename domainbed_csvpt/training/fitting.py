@@ -14,7 +14,8 @@ from ..config import CHECKPOINT_FREQ, STEPS
 from ..data.feeds import ImageFeed
 from ..display import notify
 from ..hardware import default_device
-from ..methods.registry import configure, find_method
+from ..methods.registry import find_method
+from ..methods.settings import configure
 from ..runs.folder import RunFolder
 from ..runs.loading import load
 from ..runs.records import is_finished, validation_accuracy

@@ -1,5 +1,6 @@
 """The package's one training loop, for anything with DomainBed's `update` and `predict`."""
 
+import copy
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -11,8 +12,10 @@ from torch import Tensor
 
 from ..data.feeds import Feed, ImageFeed
 from ..methods.base import Method
+from ..model.classifier import Classifier
 from ..runs.folder import Record, RunFolder
-from ..runs.records import History, check_same_images
+from ..runs.predictions import Predictions, flattened
+from ..runs.records import History, check_same_images, select
 from .activations import FeatureFeed
 from .evaluate import check_finite, predictions
 from .plan import Plan, Schedule
@@ -74,8 +77,13 @@ class Loop:
             on_step(step + 1)
             if until is not None and until < self.next_step < self.plan.steps:
                 return False
+        trained = [p for p in self.algorithm.parameters() if p.requires_grad]
         if self.method:
+            trained = self.method.trained_parameters()
             self.history.store_best(self.method, self.method.settings, self.feed.sizes)
+            if not self.history.predictions:  # an older checkpoint's best came without them
+                self._predict_with_best(self.method.model)
+        self.history.finish(sum(parameter.numel() for parameter in trained))
         return True
 
     def _updates(self, start: int) -> Iterator[Mapping[str, Any]]:
@@ -90,13 +98,23 @@ class Loop:
         for (x, y), extra in zip(labeled, unlabeled, strict=False):
             yield self.algorithm.update(list(zip(x.split(size), y.split(size), strict=True)), extra)
 
-    def _score(self, step: int, means: dict[str, float]) -> Record:
+    def _predict_with_best(self, model: Classifier) -> None:
+        last = copy.deepcopy(model.state_dict())
+        model.load_state_dict(self.history.best)
+        self.history.predictions = flattened(self._predict(select(self.history.records)["step"]))
+        model.load_state_dict(last)
+
+    def _predict(self, step: int) -> dict[str, Predictions]:
         self.algorithm.eval()
-        scores = {
-            key: predictions(self.algorithm.predict, self.feed.batches(requests)).accuracy()
+        found = {
+            key: predictions(self.algorithm.predict, self.feed.batches(requests))
             for key, requests in self.schedule.scoring(step)
         }
         self.algorithm.train()
+        return found
+
+    def _score(self, step: int, means: dict[str, float]) -> Record:
+        scores = self._predict(step)
         place = {"step": step, "epoch": step / self.schedule.steps_per_epoch}
         memory = {"mem_gb": torch.cuda.max_memory_allocated() / 2**30}
         tensors = self.method.model.state_dict() if self.method else {}

@@ -52,13 +52,14 @@ def restore(
     algorithm: nn.Module, node: Node, device: torch.device, step: Callable[[], object]
 ) -> None:
     """Give a new `algorithm` the captured state. `step` must have it take one training step."""
-    if isinstance(algorithm, Method):
+    if is_ours := isinstance(algorithm, Method):
         step()  # which may make attributes
         _check_names(algorithm, capture(algorithm), node, type(algorithm).__name__)
-    else:
-        # Some networks and optimisers are made only by a step, in a later phase of training.
-        _Restorer(device).put(algorithm, node)
-        step()
+    (first := _Restorer(device)).put(algorithm, node)
+    if is_ours and not first.incomplete:
+        return
+    # Some networks and optimisers are made only by a step, and only in a later phase of training.
+    step()
     restorer = _Restorer(device)
     restorer.put(algorithm, node)
     if restorer.incomplete:

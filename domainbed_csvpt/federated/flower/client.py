@@ -17,8 +17,9 @@ from ...data.reading import readable
 from ...data.splits import Split, check_splits, split_domain
 from ...display import notify
 from ...errors import InputError, describe
-from ...methods.registry import configure, find_method
+from ...methods.registry import find_method
 from ...methods.rounds import Task
+from ...methods.settings import configure
 from ...training.activations import FeatureFeed
 from ..client import feed_of, score, take_turn
 from .messages import Greeting, Order, Scored, Trained, as_record, as_tensors, pack, unpack

@@ -1,0 +1,75 @@
+"""What a user gave -> the settings of a run of one method."""
+
+from collections.abc import Mapping
+from functools import cache
+from typing import Any, get_args
+
+from ..config import Settings, from_text, parse_as, unknown
+from ..errors import InputError
+from .base import Method
+from .registry import all_methods, methods
+from .rounds import ClientSettings
+from .search import draw
+
+
+def setting_owners(*, federated: bool = False) -> dict[str, type[Settings]]:
+    """For each key that such a run accepts, the first model that has it."""
+    pool = all_methods() if federated else methods()
+    models = [_model(method.Settings, federated) for method in pool.values()]
+    return {key: model for model in reversed(models) for key in model.model_fields}
+
+
+def configure(method: type[Method], values: Mapping[str, Any], *, federated: bool = False) -> Any:
+    """Other methods' settings are checked too, and recorded, so that one set serves a sweep."""
+    model, owners = _model(method.Settings, federated), setting_owners(federated=federated)
+    unused = {
+        key: owner.model_fields[key].get_default()
+        for key, owner in owners.items()
+        if owner.__module__.startswith("domainbed_csvpt.")
+    }
+    for key in sorted(values.keys() - model.model_fields.keys()):
+        if key not in owners:
+            raise InputError(unknown("setting", key, owners))
+        other = parse_as(owners[key], {key: values[key]})
+        if key not in owners[key].parts:
+            unused[key] = other.recorded()[key]
+    given = {key: values[key] for key in values if key in model.model_fields}
+    settings = parse_as(model, {**method.defaults, **given})
+    settings._unused = unused | dict(method.fixed)
+    return settings.changed(**{k: v for k, v in method.fixed.items() if k in model.model_fields})
+
+
+def ignored(
+    method: type[Method], values: Mapping[str, Any], *, federated: bool = False
+) -> set[str]:
+    """Those of the settings in `values` that change nothing in such a run."""
+    fields = _model(method.Settings, federated).model_fields
+    defaults = {key: field.get_default(call_default_factory=True) for key, field in fields.items()}
+    own = method.ignores(defaults | dict(method.defaults) | dict(values)) | method.fixed.keys()
+    others = setting_owners(federated=True).keys() - fields.keys()
+    return values.keys() & (own | others)
+
+
+def typed(texts: Mapping[str, str], method: type[Method] = Method) -> dict[str, Any]:
+    """The values that a command line spells. What is none stays text, for `configure` to refuse."""
+    owners = setting_owners(federated=True)
+    owners |= dict.fromkeys(method.Settings.model_fields, method.Settings)
+    return {k: from_text(owners[k], k, text) if k in owners else text for k, text in texts.items()}
+
+
+def drawn(spaces: Mapping[str, Any], seed: int, defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """A value for each space. A setting that takes whole numbers gets one."""
+    owners = setting_owners()
+
+    def is_whole(key: str) -> bool:
+        if defaults.get(key) is None and key in owners:
+            return int in get_args(owners[key].model_fields[key].annotation)
+        return isinstance(defaults.get(key), int)
+
+    return {key: draw(space, key, seed, whole=is_whole(key)) for key, space in spaces.items()}
+
+
+@cache
+def _model(own: Any, federated: bool) -> type[Settings]:
+    bases = (ClientSettings,) if own is Settings else (own, ClientSettings)
+    return type("Settings", bases, {"__module__": own.__module__}) if federated else own
