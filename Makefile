@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The oldest open_clip that pyproject.toml admits. The newest is in .venv itself.
 OLDEST_OPEN_CLIP := 3.3.0
 
-.PHONY: demo test
+.PHONY: demo test test-lowest
 
 # The shell reads DATA from the environment, so any folder name is safe.
 override DATA := $(value DATA)
@@ -15,8 +15,19 @@ test: .venv/installed-for-tests
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	PYTHONPATH=.venv/oldest $(BIN)/pytest -q tests/test_equations.py tests/test_backbones.py
+	PYTHONPATH=.venv/oldest $(BIN)/pytest -q tests/test_equations.py tests/test_backbones.py tests/test_text.py -k 'not siglip'
 	$(BIN)/pytest -q --numprocesses logical --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+
+# The tests, on the lowest version of every library that pyproject.toml admits. It is no part of CI.
+test-lowest: .venv-lowest/installed
+	.venv-lowest/bin/pytest -q --numprocesses logical --maxprocesses 4 --dist loadfile
+
+.venv-lowest/installed: pyproject.toml setup.py
+	$(PYTHON) -m venv .venv-lowest
+	$(PYTHON) tests/floors.py > .venv-lowest/floors.txt
+	.venv-lowest/bin/pip install --constraint .venv-lowest/floors.txt --editable ".[test]"
+	.venv-lowest/bin/pip uninstall --yes outdated
+	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

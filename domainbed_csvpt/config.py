@@ -18,6 +18,10 @@ EVAL_BATCH_SIZE = 64
 ROUNDS = 100
 ROUNDS_BETWEEN_CHECKPOINTS = 10
 
+MOST_STEPS = 10**7  # and rounds
+MOST_PROMPTS = 1000  # and context vectors, views, ranks and local epochs
+MOST_JOBS = 100_000
+
 BATCH_SIZE = 16
 LARGE_BATCH_SIZE = 8  # the paper halves the batch for ViT-L/14,
 LARGE_WIDTH = 1024  # which is this wide
@@ -44,7 +48,7 @@ class Settings(BaseModel):
     _unused: dict[str, Any] = PrivateAttr(default_factory=dict)
 
     backbone: str = "clip-b16"
-    image_size: int | None = Field(default=None, gt=0)
+    image_size: int | None = Field(default=None, gt=0, le=2048)
     lr: float = Field(default=1e-3, gt=0)
     weight_decay: float = Field(default=0.0, ge=0)
     batch_size: int | None = Field(default=None, gt=0)
@@ -53,8 +57,10 @@ class Settings(BaseModel):
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     compile: bool | Literal["auto"] = "auto"
     reference: bool = False
-    total_steps: int | None = Field(default=None, gt=0)
+    total_steps: int | None = Field(default=None, gt=0, le=MOST_STEPS)
     skip_unreadable: bool = False
+    bit_depth: int | None = Field(default=None, ge=8, le=16)
+    patience: int | None = Field(default=None, gt=0)
 
     def changed(self, **values: Any) -> Self:
         return self.model_copy(update=values)
@@ -112,12 +118,20 @@ def from_text(kind: type[Settings], key: str, text: str) -> Any:
             return TypeAdapter(annotation).validate_python(items)
         return items
     try:
-        return json.loads(text)
-    except ValueError as error:
+        return json.loads(text, object_pairs_hook=_without_repeats)
+    except (ValueError, RecursionError) as error:
         raise InputError(
             f"setting {key} is no valid JSON ({error}): "
             "put its texts in straight double quotes, and the whole in single ones"
         ) from error
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    table = dict(pairs)
+    for key, value in pairs:
+        if table[key] != value:
+            raise ValueError(f"it has {key!r} twice")
+    return table
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> str:

@@ -1,5 +1,7 @@
 """Keeps users' text text, wherever it is shown."""
 
+import csv
+import io
 import re
 import sys
 from collections.abc import Sequence
@@ -22,6 +24,13 @@ def notify(note: str) -> None:
 def for_spreadsheet(text: str) -> str:
     """A cell that begins like a formula gets the apostrophe that marks text."""
     return "'" + text if re.match(r"\s*[=+\-@]|[\t\r]", text) else text
+
+
+def csv_line(cells: Sequence[object]) -> str:
+    """The writer quotes a bare carriage return only if its own lines end in one."""
+    line = io.StringIO()
+    csv.writer(line, lineterminator="\r\n").writerow(cells)
+    return line.getvalue().removesuffix("\r\n")
 
 
 def text_table(header: Sequence[str], rows: Sequence[Sequence[str]], *, left: int = 1) -> str:

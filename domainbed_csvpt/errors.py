@@ -1,5 +1,7 @@
 """The two kinds of failure that users are told about in one line."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from types import ModuleType
 
@@ -12,8 +14,40 @@ class RunError(RuntimeError):
     """A run that began and failed. Commands exit with status 1."""
 
 
+OUT_OF_MEMORY = (
+    "out of memory: lower batch_size, image_size or n_prompts, or take a smaller backbone"
+)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Each device's allocator has words of its own."""
+    signs = (
+        "out of memory",
+        "can't allocate memory",
+        "not enough memory",
+        "alloc_failed",
+        "bad_alloc",
+    )
+    is_torchs = isinstance(error, RuntimeError) and not isinstance(error, RunError)
+    return isinstance(error, MemoryError) or (
+        is_torchs and any(s in str(error).lower() for s in signs)
+    )
+
+
+@contextmanager
+def naming_memory() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if is_out_of_memory(error):
+            raise RunError(OUT_OF_MEMORY) from None
+        raise
+
+
 def describe(error: BaseException) -> str:
     """The cause, on one line."""
+    if is_out_of_memory(error):
+        return OUT_OF_MEMORY
     text = " ".join(str(error).split())
     return text if isinstance(error, InputError | RunError) else f"{type(error).__name__}: {text}"
 

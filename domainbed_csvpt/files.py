@@ -1,14 +1,18 @@
 """Reads users' files, and writes ours so that they appear whole or not at all."""
 
+import errno
 import hashlib
 import json
 import os
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from .errors import InputError
+
+_TRIES = 100
 
 
 @contextmanager
@@ -20,11 +24,20 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        _replace(partial, path)
     except OSError as error:
         raise OSError(error.errno, error.strerror, error.filename or str(path)) from error
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _replace(new: Path, path: Path) -> None:
+    """Windows refuses for as long as a reader, such as a report or a virus scanner, has it open."""
+    for _ in range(_TRIES if os.name == "nt" else 0):
+        with suppress(PermissionError):
+            return os.replace(new, path)
+        time.sleep(0.1)
+    return os.replace(new, path)
 
 
 def write_whole(path: Path, content: bytes | memoryview) -> None:
@@ -33,12 +46,23 @@ def write_whole(path: Path, content: bytes | memoryview) -> None:
 
 
 def read_text(path: Path) -> str:
+    refuse_link_loop(path)
     try:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text: save it again as UTF-8") from error
     except (FileNotFoundError, IsADirectoryError) as error:
         raise InputError(f"there is no file {path}") from error
+
+
+def refuse_link_loop(path: str | os.PathLike[str]) -> None:
+    try:
+        os.stat(path)
+    except OSError as error:
+        if error.errno == errno.ELOOP:
+            raise InputError(
+                f"{path} is a link that leads back to itself: remove the link"
+            ) from None
 
 
 def file_digest(path: str) -> bytes:

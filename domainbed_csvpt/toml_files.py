@@ -13,14 +13,33 @@ from .files import read_text
 Model = TypeVar("Model", bound=BaseModel)
 
 
+_MOST_DEPTH = 20
+_MOST_BYTES = 10**7
+
+
 def read_toml(path: Path) -> dict[str, Any]:
+    if path.is_file() and path.stat().st_size > _MOST_BYTES:
+        raise InputError(f"{path} is larger than {_MOST_BYTES // 10**6} MB: it is no settings file")
     try:
-        return tomllib.loads(read_text(path))
+        content = tomllib.loads(read_text(path))
+    except RecursionError:
+        raise _too_deep(path) from None
     except tomllib.TOMLDecodeError as error:
         raise InputError(
             f"{path} is no valid TOML: {error}. Text goes in straight quotes, "
             "and a Windows path in single ones"
         ) from error
+    level: list[Any] = [content]
+    for _ in range(_MOST_DEPTH):
+        inner = (x.values() if isinstance(x, dict) else x for x in level)
+        level = [value for values in inner for value in values if isinstance(value, dict | list)]
+    if level:
+        raise _too_deep(path)
+    return content
+
+
+def _too_deep(path: Path) -> InputError:
+    return InputError(f"{path} nests lists or tables more than {_MOST_DEPTH} deep")
 
 
 def validate(model: type[Model], content: dict[str, Any], where: str) -> Model:

@@ -107,7 +107,7 @@ def slurm_preempts(sweep, scratch):
     job = sweep / "CSVPT"
     (job / "hold-2").touch()
     (job / "hold-4").touch()
-    runner = resume(sweep, "slurm", CSVPT_SLURM='{"partition": "low", "time": 30}')
+    runner = resume(sweep, "slurm", CSVPT_SLURM='{"partition": "low", "time": "0:30:00"}')
     wait_until((job / "held-2").exists)
     assert "_" in slurm("squeue", "--noheader", "--format=%i")  # a job array
     subprocess.run(["srun", "--partition=high", "--cpus-per-task=2", "true"], check=True)
@@ -123,6 +123,15 @@ def slurm_preempts(sweep, scratch):
     assert runner.wait() == 0
     assert read_records(job)[: len(before)] == before
     assert (job / "out.txt").read_text().count('{"args"') == 3  # it was started three times
+
+
+def ray_runs(sweep, scratch):
+    assert resume(sweep, "ray").wait() == 0
+
+
+def slurm_runs(sweep, scratch):
+    start_slurm(scratch)
+    assert resume(sweep, "slurm").wait() == 0
 
 
 def slurm_cancels(sweep, scratch):

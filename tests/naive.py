@@ -3,17 +3,19 @@
 import torch
 
 
-def naive_features(model, images, common, generator):
-    return torch.stack([_one_image(model, image, common, generator) for image in images])
+def naive_features(model, images, common, generator, first=0):
+    return torch.stack([_one_image(model, image, common, generator, first) for image in images])
 
 
-def _one_image(model, image, common, generator):
+def _one_image(model, image, common, generator, first):
     is_clip = hasattr(model, "conv1")
     context = _embed_clip(model, image) if is_clip else _embed_timm(model, image)  # (2)
     blocks = model.transformer.resblocks if is_clip else model.blocks
     shape = (common if common is not None else generator).shape
     prompts = None
-    for layer, block in enumerate(blocks):
+    for block in blocks[:first]:
+        context = block(context[None])[0]
+    for layer, block in enumerate(blocks[first:]):
         if layer < shape[0]:  # deep: the last layer's prompt outputs are discarded, (10)
             rows = []
             for i in range(shape[1]):

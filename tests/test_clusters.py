@@ -1,20 +1,23 @@
 import shutil
 import sys
-from unittest.mock import ANY
 
 import pytest
-from support import ROOT, finished_jobs, make_job, needs_domainbed, needs_namespaces, play
+from support import (
+    finished_jobs,
+    make_job,
+    needs_domainbed,
+    needs_namespaces,
+    play,
+    read_records,
+)
 
 pytestmark = needs_domainbed
 needs_slurm = pytest.mark.skipif(not shutil.which("slurmctld"), reason="slurm-wlm is not installed")
 
 
 @needs_namespaces
-def test_ray_starts_a_local_instance_with_no_dashboard_and_runs_a_users_method(
-    data, small, tmp_path, monkeypatch
-):
-    monkeypatch.setenv("CSVPT_METHODS", str(ROOT / "examples/adapter.py"))
-    make_job(tmp_path / "job", data, "Adapter", small)
+def test_ray_starts_a_local_instance_with_no_dashboard(data, small, tmp_path):
+    make_job(tmp_path / "job", data, "VPT", small)
     assert "1/1 jobs done" in play("ray_local", tmp_path)
     assert (tmp_path / "job/done").exists()
 
@@ -28,14 +31,31 @@ def test_a_sweep_outlives_one_of_two_ray_nodes(unbroken_jobs, tmp_path):
 
 @needs_namespaces
 @needs_slurm
-def test_a_job_that_slurm_preempts_is_requeued_and_goes_on(
-    unbroken_jobs, data, small, tmp_path, monkeypatch
-):
-    monkeypatch.setenv("CSVPT_METHODS", str(ROOT / "examples/adapter.py"))
+def test_a_job_that_slurm_preempts_is_requeued_and_goes_on(unbroken_jobs, tmp_path):
     unbroken_jobs.lay_out(tmp_path)
-    make_job(tmp_path / "own", data, "Adapter", small)
     play("slurm_preempts", tmp_path)
-    assert finished_jobs(tmp_path) == unbroken_jobs.results | {"own": ANY}
+    assert finished_jobs(tmp_path) == unbroken_jobs.results
+
+
+@needs_namespaces
+@pytest.mark.parametrize("launcher", ["ray", pytest.param("slurm", marks=needs_slurm)])
+def test_federated_jobs_halving_and_a_users_method_run_on_a_cluster(
+    launcher, csvpt, data, clip, tmp_path, monkeypatch
+):
+    shared = 'datasets = ["Own"]\ntest_domains = ["art"]\n'
+    shared += f'[folders]\nOwn = "{data}"\n[hparams]\nbackbone = "{clip}"'
+    files = {
+        "federated": 'kind = "federated"\nalgorithms = ["PromptFL"]\nrounds = 1',
+        "halved": 'algorithms = ["Adapter"]\nsteps = 3\ncheckpoint_freq = 1\n'
+        "n_hparams = 2\nhalving = true",
+    }
+    monkeypatch.setattr("domainbed_csvpt.sweep.runner.run_jobs", lambda *_: None)  # plan only
+    for name, text in files.items():
+        (tmp_path / f"{name}.toml").write_text(f"{text}\n{shared}")
+        csvpt("sweep", tmp_path / f"{name}.toml", "--out", tmp_path / "out" / f"kind={name}")
+    play(f"{launcher}_runs", tmp_path / "out")
+    ends = [read_records(done.parent)[-1]["step"] for done in tmp_path.glob("out/*/*/done")]
+    assert sorted(ends) == [0, 1, 2]
 
 
 @needs_namespaces

@@ -106,7 +106,7 @@ def test_the_pixel_limit_is_above_any_cameras_and_needs_only_the_header(
     side, refused, tmp_path, monkeypatch
 ):
     (tmp_path / "a.png").write_bytes(png_header(side, side))
-    monkeypatch.setattr("domainbed_csvpt.data.decoding._as_seen", lambda image: 1 / 0)
+    monkeypatch.setattr("domainbed_csvpt.data.decoding._as_seen", lambda *_: 1 / 0)
     with pytest.raises(InputError, match="500 million pixels" if refused else "division"):
         open_image(str(tmp_path / "a.png"))
 
@@ -137,7 +137,9 @@ def test_unreadable_images_are_all_named_before_training_or_skipped_by_choice(
 
 def test_sound_images_are_checked_again_only_when_a_file_changes(own_data, monkeypatch):
     opened = []
-    monkeypatch.setattr(faults, "open_image", lambda path, *_, **__: opened.append(path))
+    monkeypatch.setattr(
+        faults, "open_image", lambda path, *_, **__: opened.append(path) or Image.new("L", (1, 1))
+    )
     for expected in (120, 120, 150):
         if expected == 150:
             (own_data / "art/red/0.png").write_bytes(b"other")

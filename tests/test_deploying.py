@@ -20,10 +20,10 @@ from support import IMAGENET, configured, draw_dataset, outcomes
 from torchvision.transforms import functional as TF
 
 from domainbed_csvpt import fit
-from domainbed_csvpt.cli import predict
 from domainbed_csvpt.errors import InputError
 from domainbed_csvpt.methods.registry import find_method
 from domainbed_csvpt.methods.settings import typed
+from domainbed_csvpt.runs import predicting
 
 NAMES = ["<b>", "=1+1", "a_b&c \u72ac"]
 
@@ -95,9 +95,12 @@ def test_predict_prints_as_it_reads(odd, csvpt, monkeypatch):
     listed, at_each_line = [], []
     image = str(odd / "data/x; y/<b>/0.png")
     monkeypatch.setattr(
-        predict, "find_images", lambda _: (listed.append(n) or image for n in range(300))
+        predicting, "find_images", lambda _: (listed.append(n) or image for n in range(300))
     )
-    monkeypatch.setattr(predict, "_writer", lambda *_: lambda *_: at_each_line.append(len(listed)))
+    monkeypatch.setattr(
+        "domainbed_csvpt.cli.predict._writer",
+        lambda *_: lambda *_: at_each_line.append(len(listed)),
+    )
     csvpt("predict", odd / "run", odd)
     assert len(at_each_line) == 300
     assert max(count - line for line, count in enumerate(at_each_line)) == 64

@@ -24,7 +24,7 @@ from domainbed_csvpt.backbones import load_backbone
 from domainbed_csvpt.config import Settings
 from domainbed_csvpt.data.feeds import ImageFeed, Request
 from domainbed_csvpt.data.folders import read_domains
-from domainbed_csvpt.training.activations import Features
+from domainbed_csvpt.training.activations import Activations
 
 CPU = torch.device("cpu")
 DOMAIN_BYTES = 30 * (36 + 4 * 24)
@@ -33,8 +33,8 @@ DOMAIN_BYTES = 30 * (36 + 4 * 24)
 def features(data, backbone, size=None, as_domainbed=False, **given):
     domains = read_domains(data, as_domainbed)[0]
     settings = configured(**{"precision": "fp32"} | given)
-    stored = Features(domains, load_backbone(backbone, size), settings, CPU)
-    return np.concatenate([stored[i] for i in range(len(domains))])
+    stored = Activations(domains, load_backbone(backbone, size), settings, CPU)
+    return np.concatenate([stored.rows(i) for i in range(len(domains))])
 
 
 def test_stored_rows_are_the_models_features_in_the_order_of_the_files(data, clip, encoded):
@@ -102,7 +102,7 @@ def test_damaged_rows_are_made_again(damage, data, clip, encoded, tmp_path):
 def test_two_workers_share_one_pass(data, clip, encoded):
     backbone, domains = load_backbone(clip), read_domains(data)[0]
     with ThreadPoolExecutor(2) as pool:
-        rows = pool.map(lambda _: Features(domains, backbone, Settings(), CPU)[0], range(2))
+        rows = pool.map(lambda _: Activations(domains, backbone, Settings(), CPU).rows(0), range(2))
     assert np.array_equal(*rows) and sum(encoded) == 30
 
 

@@ -233,6 +233,11 @@ def test_a_sweep_resumes_and_never_mixes_settings(sweep, csvpt, tmp_path):
         "client_split is"
         in sweep("diprompt-3", status=2, algorithms="PromptFL", test_domains="sketch").err
     )
+    for change in ({"rounds": 2}, {"image_size": 16}):
+        assert (
+            f"({next(iter(change))} is"
+            in sweep("federated", status=2, algorithms="FedCLIP", **change).err
+        )
     assert "its length is rounds" in sweep("federated", status=2, steps=2).err
 
 

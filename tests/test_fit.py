@@ -208,7 +208,7 @@ def test_a_probes_features_are_computed_once_and_change_nothing(
     fit(data, tmp_path / "kept", **short)
     fit(data, tmp_path / "other", **short | {"lr": 0.1, "seed": 3, "test_domain": "art"})
     assert sum(encoded) == 120
-    monkeypatch.setattr("domainbed_csvpt.training.loop.FeatureFeed", lambda feed, *_: feed)
+    monkeypatch.setattr("domainbed_csvpt.training.loop.with_activations", lambda feed, *_: feed)
     fit(data, tmp_path / "direct", **short)
     for kept, direct in zip(*(outcomes(tmp_path / n) for n in ("kept", "direct")), strict=True):
         assert kept == direct | {"loss": pytest.approx(direct["loss"], abs=1e-5)}

@@ -18,6 +18,7 @@ os.environ |= QUIET  # Flower reads them as it is imported
 from flwr.app import Array, Context, Error, Message, RecordDict
 from flwr.common.serde import message_from_proto, message_to_proto
 from flwr.supercore.task_identity import TaskIdentity
+from support import save_clip
 
 from domainbed_csvpt.errors import InputError, RunError
 from domainbed_csvpt.federated.flower import client, nodes, server
@@ -227,3 +228,44 @@ def test_mistakes_stop_the_server_before_the_first_round(lay_out, wire, tmp_path
         server.serve(wire(), file)
     shutil.rmtree(tmp_path / "sites/photo/Red")  # a client may lack a class
     server.serve(wire(), file)
+
+
+def test_a_client_that_comes_back_with_other_weights_is_left_out(lay_out, wire, tmp_path):
+    def swap(site, message, reply):
+        assert message.metadata.ttl == 300
+        grid.contexts[10].node_config["backbone"] = other
+        return reply
+
+    other, grid = save_clip(tmp_path / "other", seed=1), wire()
+    push = grid.push_messages
+
+    def push_and_swap(messages):
+        numbers, grid.tamper = push(messages), swap
+        return numbers
+
+    def answer(message, context, app=client.app):
+        try:
+            return app(message, context)
+        except InputError as error:  # as Flower answers for an app that raises
+            return Message(Error(0, str(error)), reply_to=message)
+
+    grid.push_messages = push_and_swap
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(client, "app", answer)
+        server.serve(grid, lay_out("PromptFL"))
+    [*_, fault] = read_records(tmp_path / "run")[0]["left_out"]
+    assert fault["client"] == "photo" and "other weights" in fault["cause"]
+
+
+def test_messages_that_are_too_large_go_one_by_one_or_stop_the_run_in_words(
+    lay_out, wire, tmp_path
+):
+    file, grid = lay_out("PromptFL"), wire()
+    push = grid.push_messages
+    grid.push_messages = lambda messages: push(messages) if len(messages) == 1 else []
+    server.serve(grid, file)
+    torch.testing.assert_close(*models(tmp_path), atol=0, rtol=0)
+    shutil.rmtree(tmp_path / "run")
+    grid.push_messages = lambda messages: []
+    with pytest.raises(RunError, match="Flower refused a message"):
+        server.serve(grid, file)

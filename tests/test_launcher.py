@@ -53,7 +53,7 @@ def test_stock_sweep_runs_on_our_loop_and_stock_collect_results_reads_it(data, s
         assert len(re.findall(rf"^{name}( +[\d.]+ \+/- 0.0){{4}} +[\d.]+", tables, re.M)) == 2
     assert {path.name for path in next(out.glob("*/done")).parent.glob("[!.]*")} == {
         *("job.json", "results.jsonl", "out.txt", "done"),
-        *("model.json", "model.safetensors", "model.pkl"),
+        *("model.json", "model.safetensors", "predictions.safetensors", "run.json", "model.pkl"),
     }
 
 

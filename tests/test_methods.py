@@ -41,7 +41,7 @@ def batch(n=6):
 def test_training_changes_every_trained_tensor_and_not_the_backbone(algorithm, reference, clip):
     method = build(algorithm, clip, reference=reference, weight_decay=0.1).train()
     before = copy.deepcopy(method.state_dict())
-    for _ in range(3):
+    for _ in range(5):
         method.update([batch()])
     same = {k for k, v in method.state_dict().items() if torch.equal(before[k], v)}
     assert same <= {"model.head.scale"}

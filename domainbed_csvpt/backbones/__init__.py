@@ -22,7 +22,7 @@ from ..config import (
     REVISION_KEY,
     AnySettings,
 )
-from ..errors import InputError, describe
+from ..errors import InputError, describe, is_out_of_memory
 from ..swapping import swapped
 from .families import inspect_vit
 from .source import Pretrained
@@ -151,6 +151,8 @@ def load_backbone(
         pretrained.resize(size)
         features = model.requires_grad_(False).eval()(torch.zeros(1, 3, size, size))
     except (AssertionError, RuntimeError, ValueError) as error:
+        if is_out_of_memory(error):
+            raise
         raise InputError(
             f"backbone {name} can't take RGB images of {size} pixels ({describe(error)[:200]}): "
             f"its own image_size is {pretrained.image_size}"

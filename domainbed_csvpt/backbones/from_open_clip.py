@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ..config import unknown
 from ..errors import InputError
+from ..swapping import swapped
 from .from_timm import resize_timm
 from .source import Pretrained, resize_positions
 from .text_tower import TextTower
@@ -52,7 +53,11 @@ class _TextOnly(nn.Module):
         self.model = model
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return self.model.encode_text(tokens)
+        text, length = self.model.text, tokens.shape[1]
+        if (mask := getattr(text, "attn_mask", None)) is None or text.cls_emb is not None:
+            return self.model.encode_text(tokens)
+        with swapped(text, "attn_mask", mask[:length, :length]):  # open_clip 3 does not cut it
+            return self.model.encode_text(tokens)
 
 
 def _ignores_padding(text: Any, padding: int) -> bool:

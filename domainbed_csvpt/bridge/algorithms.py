@@ -8,7 +8,7 @@ from domainbed import algorithms
 from torch import Tensor
 
 from ..config import ALGORITHM_KEY, CLASSES_KEY
-from ..errors import InputError
+from ..errors import InputError, naming_memory
 from ..methods.base import Method, Minibatches
 from ..methods.registry import find_method, on_registered, origins, registered
 from ..training.evaluate import check_finite
@@ -40,11 +40,13 @@ class MethodAlgorithm(algorithms.Algorithm):
             kind.check(backbone, classes, settings)
         self.method = kind.for_new_run(backbone, classes, settings)
 
+    @naming_memory()
     def update(self, minibatches: Minibatches, unlabeled: object = None) -> dict[str, float]:
         values = self.method.update(minibatches, unlabeled)
         check_finite(torch.as_tensor(values["loss"]), "the loss")
         return {name: float(value) for name, value in values.items()}
 
+    @naming_memory()
     def predict(self, x: Tensor) -> Tensor:
         logits = self.method.predict(x)
         check_finite(logits, "a prediction")  # the last step can diverge with a finite loss

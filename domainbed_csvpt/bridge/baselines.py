@@ -1,5 +1,7 @@
 """The stock algorithms that need more than a featurizer to fine-tune our ViTs, or can't at all."""
 
+import inspect
+from contextlib import suppress
 from functools import wraps
 from importlib import import_module
 from typing import Any
@@ -7,7 +9,9 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from ..display import notify
 from ..errors import InputError
+from ..hardware import default_device
 from .settings import uses_our_backbone
 
 
@@ -28,6 +32,21 @@ def _obstacle(kind: type, has_cuda: bool) -> str | None:
         case "Fishr" if import_module("domainbed.algorithms").backpack is None:
             return "it needs backpack: run pip install backpack-for-pytorch"
     return None
+
+
+def device_for(algorithm_class: type) -> torch.device:
+    """Stock DANN and others put a tensor on "cuda" or else on the CPU, and so can't use MPS."""
+    device = default_device()
+    if device.type in ("cpu", "cuda") or hasattr(algorithm_class, "csvpt_name"):
+        return device
+    for kind in algorithm_class.__mro__[: algorithm_class.__mro__.index(torch.nn.Module)]:
+        with suppress(OSError, TypeError):  # it has no source to read
+            if "cuda" in inspect.getsource(kind):
+                notify(
+                    f"{algorithm_class.__name__} knows only CUDA and the CPU, so it runs on the CPU"
+                )
+                return torch.device("cpu")
+    return device
 
 
 def adapt_stock_algorithms(algorithms: Any) -> None:

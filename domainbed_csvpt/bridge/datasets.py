@@ -20,7 +20,7 @@ from ..hardware import usable_cores
 from ..methods.base import Method
 from ..methods.registry import find_method
 from ..runs.costs import write_costs
-from ..training.activations import Features
+from ..training.activations import Activations
 from .feeds import domain_of, is_stock_folder
 from .image_folders import wrap_image_folders
 from .named_datasets import register_from_environment
@@ -68,6 +68,10 @@ def _adapt(dataset: Any, test_envs: Sequence[int], hparams: dict[str, Any]) -> N
         names = hparams.get(DOMAINS_KEY) or [f"number {i}" for i in range(len(domains))]
         sizes = dict(zip(names, map(len, domains), strict=False))
         check_splits(sizes, args.holdout_fraction, test_envs, hparams["batch_size"])
+        if hparams.get("patience"):
+            raise InputError(
+                "stock train can't end a run early: patience needs --command_launcher csvpt"
+            )
         write_costs(Path(args.output_dir), {})
 
 
@@ -90,6 +94,8 @@ def _check_for_method(
             f"{name} does not name its classes, so the text tower has nothing to read: "
             f"list them in the order of their labels, as {CLASSES_KEY} in --hparams"
         )
+    if args and recorded["views"]:
+        raise InputError("stock train augments for itself: views needs --command_launcher csvpt")
     if args and method.takes_features() and isinstance(getattr(dataset, "datasets", None), list):
         _use_stored_features(dataset, backbone, settings)
 
@@ -99,10 +105,10 @@ def _use_stored_features(dataset: Any, backbone: Backbone, settings: Settings) -
     envs = list(dataset)
     plain = [i for i, env in enumerate(envs) if is_stock_folder(env, backbone.image_size, False)]
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")  # as `train` chooses
-    features = Features([domain_of(envs[i]) for i in plain], backbone, settings, device)
+    features = Activations([domain_of(envs[i]) for i in plain], backbone, settings, device)
     for number, i in enumerate(plain):
         labels = torch.tensor([label for _, label in envs[i].samples])
-        dataset.datasets[i] = TensorDataset(torch.tensor(features[number]), labels)
+        dataset.datasets[i] = TensorDataset(torch.tensor(features.rows(number)), labels)
 
 
 def _class_names(domains: list[Any]) -> list[str] | None:

@@ -29,7 +29,9 @@ class DomainImages(ImageFolder):
 
     def __init__(self, domain: Domain, classes: Sequence[str], transform: Any) -> None:
         self.domain, self.classes = domain, list(classes)
-        self.own_loader = partial(open_image, as_domainbed=domain.as_domainbed)
+        self.own_loader = partial(
+            open_image, as_domainbed=domain.as_domainbed, bit_depth=domain.bit_depth
+        )
         super().__init__(domain.root, transform, loader=self.own_loader)
 
     def find_classes(self, *_: Any) -> tuple[list[str], dict[str, int]]:
@@ -79,10 +81,13 @@ def _read(dataset: Any, root: Path, hparams: dict[str, Any]) -> tuple[list[Domai
         (c.__name__ for c in type(dataset).__mro__ if c.__name__ in _STOCK_FOLDERS), None
     )
     domains, classes = read_domains(root, as_domainbed=benchmark is not None)
-    if dataset.ENVIRONMENTS and len(domains) > len(dataset.ENVIRONMENTS):
+    if benchmark in BENCHMARKS and len(domains) <= len(dataset.ENVIRONMENTS):
+        BENCHMARKS[benchmark].check_domains([domain.name for domain in domains])
+    if dataset.ENVIRONMENTS and len(domains) != len(dataset.ENVIRONMENTS):
         raise InputError(
             f"{type(dataset).__name__} has {len(dataset.ENVIRONMENTS)} domains, but {root} holds "
-            f"{', '.join(domain.name for domain in domains)}: move away what is none"
+            f"{', '.join(domain.name for domain in domains)}: add what it lacks, "
+            "or move away what is none"
         )
     for domain in domains if benchmark else ():
         if lacking := domain.lacking(classes):
@@ -90,8 +95,10 @@ def _read(dataset: Any, root: Path, hparams: dict[str, Any]) -> tuple[list[Domai
                 f"{domain.root} lacks the class folders {lacking} that other domains have, so this "
                 f"is not {benchmark}: mend it, or give it a name of its own with CSVPT_DATASETS"
             )
-    settings = parse_as(Settings, {"skip_unreadable": hparams.get("skip_unreadable", False)})
-    domains, notes = readable(domains, classes, settings.skip_unreadable)
+    settings = parse_as(
+        Settings, {k: hparams[k] for k in ("skip_unreadable", "bit_depth") if k in hparams}
+    )
+    domains, notes = readable(domains, classes, settings)
     for note in notes:
         print(visible(f"domainbed-csvpt: {note}"))
     return domains, classes

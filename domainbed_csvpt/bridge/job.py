@@ -4,16 +4,17 @@ import gc
 import json
 import random
 from contextlib import redirect_stdout
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from domainbed import algorithms, datasets, hparams_registry
 
-from ..config import ALGORITHM_KEY, SEARCH_KEY, Settings, parse_as, unknown
+from ..config import ALGORITHM_KEY, DOMAINS_KEY, SEARCH_KEY, Settings, parse_as, unknown
+from ..data.benchmarks import BENCHMARKS
 from ..data.splits import seed_hash
 from ..errors import InputError
-from ..hardware import default_device
 from ..methods.outside import HOW_TO_ADD
 from ..methods.registry import find_method, registered
 from ..methods.settings import drawn
@@ -23,6 +24,7 @@ from ..sweep.progress import ProgressWriter
 from ..sweep.spec import DOMAINBEDS_SPACE
 from ..training.loop import Loop
 from ..training.plan import Plan
+from .baselines import device_for
 from .feeds import feed_for
 from .named_datasets import register_dataset
 from .settings import plain_values
@@ -58,7 +60,7 @@ def _train(job: Job, run: RunFolder, until: int | None) -> bool:
         hparams["total_steps"] = settings.with_steps(plan.steps).total_steps
     n_sources = len(dataset) - len(args["test_envs"])
     algorithm = algorithm_class(dataset.input_shape, dataset.num_classes, n_sources, hparams)
-    feed = feed_for(dataset, args["test_envs"], plan.data_augmentation, default_device())
+    feed = feed_for(dataset, args["test_envs"], plan.data_augmentation, device_for(algorithm_class))
     header = {"args": args, "hparams": hparams}
     print(json.dumps(header, sort_keys=True))
     # Our wrapper waits for the device at every step, as stock `train` needs; its method doesn't.
@@ -92,7 +94,10 @@ def open_dataset(job: Job, hparams: dict[str, Any]) -> Any:
         register_dataset(name, job.dataset_folder)
     if name not in vars(datasets):
         raise InputError(unknown("dataset", name, datasets.DATASETS))
-    return vars(datasets)[name](job.args["data_dir"], job.args["test_envs"], hparams)
+    dataset = vars(datasets)[name](job.args["data_dir"], job.args["test_envs"], hparams)
+    if name in BENCHMARKS and DOMAINS_KEY not in hparams:  # DomainBed has listed it itself
+        BENCHMARKS[name].check_domains([Path(env.root).name for env in dataset])
+    return dataset
 
 
 def job_hparams(job: Job) -> dict[str, Any]:

@@ -6,13 +6,15 @@ from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 from ..config import CHECKPOINT_FREQ
 from ..data.folders import read_domains
 from ..data.listing import subfolders
+from ..data.names import one_spelling
 from ..errors import InputError
 
-_NAME = r"\w[\w.+-]*"
+_NAME = r"\w[\w.+\u0300-\u036f-]*"
 
 
 class _DomainNames:
@@ -22,7 +24,8 @@ class _DomainNames:
         folder = Path(dataset_class.csvpt_folder)
         if not folder.is_dir():
             raise InputError(f"dataset {dataset_class.__name__}: there is no folder {folder}")
-        if len(names := [domain.name for domain in subfolders(folder)]) < 2:
+        names = sorted(set(one_spelling([domain.name for domain in subfolders(folder)]).values()))
+        if len(names) < 2:
             read_domains(folder)  # it names the path to use, if there is one
             raise InputError(f"{folder} has one domain, and DomainBed needs another to leave out")
         return names
@@ -62,7 +65,9 @@ def register_dataset(name: str, folder: str) -> None:
         "ENVIRONMENTS": _DomainNames(),
         "csvpt_folder": os.path.abspath(os.path.expanduser(folder)),
     }
-    setattr(datasets, name, type(name, (base,), members))
+    dataset_class = type(name, (base,), members)
+    for spelling in {name, normalize("NFC", name), normalize("NFD", name)}:
+        setattr(datasets, spelling, dataset_class)
     if name not in datasets.DATASETS:
         datasets.DATASETS.append(name)
 

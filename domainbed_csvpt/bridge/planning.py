@@ -34,6 +34,8 @@ def plan_jobs(sweep: SweepFile, data_dir: Path | None, out: Path) -> list[Job]:
     for name, folder in sweep.folders.items():
         register_dataset(name, folder)
     _check_names(sweep, data_dir)
+    sweep.check_size(sum(len(_left_out(sweep, dataset)[0]) for dataset in sweep.datasets))
+    _check_settings(sweep)
     return [
         job
         for algorithm in sweep.algorithms
@@ -75,6 +77,9 @@ def _check_names(sweep: SweepFile, data_dir: Path | None) -> None:
             raise InputError(unknown(kind, strays[0], listed))
     if data_dir is None and (stock := [name for name in sweep.datasets if not folder_of(name)]):
         raise InputError(f"give --data-dir, the folder that holds {stock[0]}")
+
+
+def _check_settings(sweep: SweepFile) -> None:
     known = {key for name in sweep.algorithms for key in registry_defaults(name)}
     known = (known | setting_owners().keys()) - {ALGORITHM_KEY, SEARCH_KEY}
     for (_, point), algorithm in product(sweep.points(), sweep.algorithms):
@@ -95,7 +100,8 @@ def _check_names(sweep: SweepFile, data_dir: Path | None) -> None:
             raise InputError(f"[search.{name}] has {strays[0]}, but {name} can't draw that")
 
 
-def _jobs(sweep: SweepFile, dataset: str, algorithm: str, data: str, out: Path) -> Iterator[Job]:
+def _left_out(sweep: SweepFile, dataset: str) -> tuple[list[list[int]], set[int]]:
+    """Each job's test domains, and those that were asked for."""
     pairs = "leave-one-out" in sweep.selection  # the one rule that holds out a second domain
     names = domain_names(dataset)
     if pairs and len(names) < 3:
@@ -107,6 +113,11 @@ def _jobs(sweep: SweepFile, dataset: str, algorithm: str, data: str, out: Path) 
         found = stock_sweep.all_test_env_combinations(len(names))
         held = [tests for tests in found if not tested.isdisjoint(tests)]
         left_out = held + [tests for tests in left_out if tests not in held]
+    return left_out, tested
+
+
+def _jobs(sweep: SweepFile, dataset: str, algorithm: str, data: str, out: Path) -> Iterator[Job]:
+    left_out, tested = _left_out(sweep, dataset)
     hparams, pinned = _hparams(sweep, dataset, algorithm)
     # What stock `sweep` gives a job, which also names its folder.
     shared: dict[str, Any] = {
@@ -123,6 +134,8 @@ def _jobs(sweep: SweepFile, dataset: str, algorithm: str, data: str, out: Path) 
         args["seed"] = seed_hash(dataset, algorithm, tests, draw, trial)
         job = Job.from_command(stock_sweep.Job(args, str(out)).command_str, folder_of)
         job.args["skip_model_save"] = sweep.skip_model_save
+        if sweep.halving:
+            job.args["halving"] = True
         if pinned:
             job.args["pinned"] = pinned
         if "one-source" in sweep.protocols and not tested.issuperset(tests):

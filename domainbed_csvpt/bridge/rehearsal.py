@@ -1,11 +1,13 @@
 """Tries a sweep's settings, weights and data as its jobs will, and times a step of each kind."""
 
 import io
+import math
 import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,13 +16,17 @@ from torchvision.datasets import ImageFolder
 
 from ..config import ALGORITHM_KEY, CLASSES_KEY, EVAL_BATCH_SIZE
 from ..data.cache import ImageCache
+from ..data.domains import Domain
 from ..data.splits import check_splits
 from ..errors import InputError, describe
 from ..hardware import default_device
+from ..methods.base import Method
 from ..methods.registry import find_method
+from ..sweep.halving import rungs_of
 from ..sweep.jobs import Job
-from ..training.activations import Features
+from ..training.activations import Activations, activations_for
 from ..training.plan import Plan
+from .baselines import device_for
 from .feeds import dataset_digest, domain_of
 from .job import job_hparams, job_plan, open_dataset
 from .names import is_ours
@@ -48,48 +54,84 @@ class Rehearsal:
         self.datasets: dict[str, Any] = {}
         self._opened: dict[tuple[Any, ...], Any] = {}
         self._rates: dict[tuple[str, str], tuple[float, float]] = {}
+        self._domains: dict[int, list[Domain]] = {}
         self._passes: set[tuple[str, int]] = set()
         self._trials = {job.folder: self._try(job) for job in jobs}
 
-    def with_digests(self, jobs: Sequence[Job]) -> list[Job]:
+    def completed(self, jobs: Sequence[Job]) -> list[Job]:
+        """With what only the datasets tell: their digests, and the steps at which to halve."""
         digests = {name: dataset_digest(dataset) for name, dataset in self.datasets.items()}
-        return [j.model_copy(update={"data_digest": digests[j.args["dataset"]]}) for j in jobs]
+        plans = [self._trials[job.folder].plan for job in jobs]
+        rungs = [
+            rungs_of(p.steps, p.checkpoint_freq) if j.args.get("halving") else []
+            for j, p in zip(jobs, plans, strict=True)
+        ]
+        if jobs[0].args.get("halving") and not any(rungs):
+            raise InputError(
+                "halving needs a checkpoint between the first and the last: lower checkpoint_freq"
+            )
+        return [
+            job.model_copy(update={"data_digest": digests[job.args["dataset"]], "rungs": own})
+            for job, own in zip(jobs, rungs, strict=True)
+        ]
 
     def seconds(self, job: Job) -> float:
         """The time of the job's steps and evaluations on this device, uncompiled."""
         trial = self._trials[job.folder]
         plan, sizes = trial.plan, trial.sizes
-        stores = not plan.data_augmentation and all(
-            isinstance(e, ImageFolder) for e in trial.dataset
-        )
-        if stores and is_ours(name := job.args["algorithm"]) and find_method(name).takes_features():
-            return self._seconds_of_the_pass(trial)
+        stored, once = self._activations(job), 0.0
+        if stored is not None:
+            once = self._seconds_of_the_pass(stored, trial)
+            if not (stored.block or plan.data_augmentation):
+                return once  # beside it, work on stored features is nothing
         kind = job.args["algorithm"], job.args["hparams"]
         if kind not in self._rates:
-            self._rates[kind] = _seconds_an_image(job, trial)
+            self._rates[kind] = _seconds_an_image(job, trial, stored)
         training, scoring = self._rates[kind]
         trained = plan.steps * plan.batch_size * (len(sizes) - len(plan.test_envs))
         scored = sum(
             size if i in plan.test_envs else int(size * plan.holdout_fraction)
             for i, size in enumerate(sizes)
         )
-        checkpoints = len({*range(0, plan.steps, plan.checkpoint_freq), plan.steps - 1})
-        return trained * training + checkpoints * scored * scoring
+        checkpoints = 1 + math.ceil((plan.steps - 1) / plan.checkpoint_freq)
+        return once + trained * training + checkpoints * scored * scoring
 
-    def _seconds_of_the_pass(self, trial: Trial) -> float:
-        """Beside it, work on stored features is nothing. It is counted for one job alone."""
-        device, (backbone, settings) = default_device(), resolve(dict(trial.hparams))
-        domains = [domain_of(env) for env in trial.dataset]
-        features = Features(domains, backbone, settings, device)
-        kind = features.shelf.maker, id(trial.dataset)
-        if kind in self._passes and ImageCache.from_environment().limit:
+    def disk(self, jobs: Sequence[Job]) -> int:
+        """The bytes of the activations that they store."""
+        found = filter(None, map(self._activations, jobs))
+        return sum(
+            {
+                (s.maker, d.place): s.size(d) for a in found for s in a.shelves for d in a.domains
+            }.values()
+        )
+
+    def _activations(self, job: Job) -> Activations | None:
+        trial, name = self._trials[job.folder], job.args["algorithm"]
+        if not (is_ours(name) and all(isinstance(env, ImageFolder) for env in trial.dataset)):
+            return None
+        if id(trial.dataset) not in self._domains:
+            self._domains[id(trial.dataset)] = [domain_of(env) for env in trial.dataset]
+        domains = self._domains[id(trial.dataset)]
+        return activations_for(
+            find_method(name), *resolve(dict(trial.hparams)), domains, default_device()
+        )
+
+    def _seconds_of_the_pass(self, stored: Activations, trial: Trial) -> float:
+        """It is counted for one job alone, if the cache can hold it."""
+        kind, device = (stored.shelves[-1].maker, id(trial.dataset)), default_device()
+        if kind in self._passes and stored.size <= ImageCache.from_environment().limit:
             return 0.0
         self._passes.add(kind)
-        if not (lacking := sum(map(features.shelf.lacking, domains))):
+        if not (lacking := stored.lacking()):
             return 0.0
         images = torch.randn(EVAL_BATCH_SIZE, *trial.dataset.input_shape, device=device)
+        work = (
+            partial(stored.encoder.input_of, stored.block)
+            if stored.block
+            else partial(stored.encoder, training=False)
+        )
         with torch.no_grad():
-            return lacking * _time(lambda: features.encoder(images, False), device) / len(images)
+            return lacking * _time(lambda: work(images), device) / len(images)
 
     def _try(self, job: Job) -> Trial:
         name, hparams = job.args["dataset"], job_hparams(job)
@@ -125,18 +167,28 @@ class Rehearsal:
         return trial
 
 
-def _seconds_an_image(job: Job, trial: Trial) -> tuple[float, float]:
+def _seconds_an_image(job: Job, trial: Trial, stored: Activations | None) -> tuple[float, float]:
     """In training and in evaluation."""
-    dataset, size, device = trial.dataset, trial.plan.batch_size, default_device()
+    dataset, size, device = (
+        trial.dataset,
+        trial.plan.batch_size,
+        device_for(algorithms.get_algorithm_class(job.args["algorithm"])),
+    )
     sources = len(dataset) - len(trial.plan.test_envs)
     hparams = trial.hparams | ({"compile": False} if ALGORITHM_KEY in trial.hparams else {})
     build = algorithms.get_algorithm_class(job.args["algorithm"])
     with redirect_stdout(io.StringIO()):
         algorithm = build(dataset.input_shape, dataset.num_classes, sources, hparams).to(device)
+    shape = scored = dataset.input_shape
+    if stored is not None and stored.block:
+        scored = stored.shelves[0].row.shape
+        shape = shape if trial.plan.data_augmentation and len(stored.shelves) == 1 else scored
+    if isinstance(method := getattr(algorithm, "method", None), Method):
+        method.skip_start()
     labels = torch.arange(size, device=device) % dataset.num_classes
-    batches = [(x, labels) for x in torch.randn(sources, size, *dataset.input_shape, device=device)]
+    batches = [(x, labels) for x in torch.randn(sources, size, *shape, device=device)]
     step = _time(lambda: algorithm.update(batches), device)
-    images = torch.randn(EVAL_BATCH_SIZE, *dataset.input_shape, device=device)
+    images = torch.randn(EVAL_BATCH_SIZE, *scored, device=device)
     with torch.no_grad():
         evaluation = _time(lambda: algorithm.eval().predict(images), device)
     return step / (sources * size), evaluation / EVAL_BATCH_SIZE

@@ -15,7 +15,14 @@ from ..methods.registry import find_method
 from ..methods.settings import configure, setting_owners
 
 # Those of our settings that a stock algorithm's run heeds and DomainBed's registry does not give.
-FINE_TUNING_KEYS = {"backbone", "image_size", "precision", "skip_unreadable"}
+FINE_TUNING_KEYS = {
+    "backbone",
+    "image_size",
+    "precision",
+    "skip_unreadable",
+    "bit_depth",
+    "patience",
+}
 
 
 class Unset(int):
@@ -68,10 +75,13 @@ def registry_defaults(algorithm: str, dataset: str = "PACS") -> dict[str, Any]:
     return plain_values(registry.default_hparams(algorithm, dataset))
 
 
-@cache
 def _defaults_of_every_algorithm() -> dict[str, Any]:
     """Neither a dataset nor a featurizer is told which stock algorithm it serves."""
-    names = import_module("domainbed.algorithms").ALGORITHMS
+    return _defaults_of(tuple(import_module("domainbed.algorithms").ALGORITHMS))
+
+
+@cache
+def _defaults_of(names: tuple[str, ...]) -> dict[str, Any]:
     return {key: value for name in names for key, value in registry_defaults(name).items()}
 
 

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 from ..data.benchmarks import BENCHMARKS
+from ..data.cache import ImageCache
 from ..display import text_table
 from ..hardware import describe_device
 from ..sweep import placing
@@ -26,7 +27,7 @@ class DomainBedSweep(Sweep):
             sizes = {Path(env.root).name: len(env) for env in envs}
             if faults := BENCHMARKS[name].differences(sizes, envs[0].classes):
                 print(f"This is not the published {name}: {'; '.join(faults)}.", file=sys.stderr)
-        return self._rehearsal.with_digests(jobs)
+        return self._rehearsal.completed(jobs)
 
     def describe(self) -> str:
         hours = {job.folder: self._rehearsal.seconds(job) / 3600 for job in self.unfinished}
@@ -42,6 +43,13 @@ class DomainBedSweep(Sweep):
         header = ["folder", "dataset", "algorithm", "left out", "draw", "trial", "hours"]
         total = sum(hours.values())
         notes = "".join(f"{note}\n" for note in pinned_notes(job.args for job in self.jobs))
+        if disk := self._rehearsal.disk(self.jobs):
+            limit = ImageCache.from_environment().limit
+            notes += (
+                f"Stored activations take {disk / 1e9:.3g} GB, of the cache's {limit / 1e9:.3g}.\n"
+            )
+        if self.spec.halving or any(job.given.get("patience") for job in self.jobs):
+            notes += "The hours are those of jobs that are not stopped early.\n"
         return (
             f"{text_table(header, rows, left=4)}\n\n{notes}"
             f"{len(rows)} jobs, {len(hours)} to run: about "

@@ -3,14 +3,13 @@
 import io
 import logging
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
-import click
 import typer
 from typer import Option
 
 from .. import __version__
-from ..errors import InputError, RunError, describe
+from ..errors import InputError, RunError, describe, is_out_of_memory
 from . import (
     demo,
     distance,
@@ -27,8 +26,8 @@ from . import (
 )
 from .options import Command
 
-# Flower holds typer at a release that raises click's errors. Later ones have their own.
-_USAGE_ERROR: type[click.ClickException] = getattr(typer, "TyperException", click.ClickException)
+# It is click's up to typer 0.25, and then typer's own, under several names.
+_USAGE_ERROR: Any = next(c for c in typer.BadParameter.__mro__ if c.__name__ == "UsageError")
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 for _command in (
@@ -70,6 +69,10 @@ def main() -> None:
     except OSError as error:
         wrong_path = FileNotFoundError | FileExistsError | NotADirectoryError | PermissionError
         _fail(str(error), 2 if isinstance(error, wrong_path) else 1)
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        _fail(describe(error), 1)
 
 
 def _fail(message: str, status: int) -> None:

@@ -25,4 +25,4 @@ def doctor(
     settings = configure(Method, typed(assigned(assignments)))
     examine_setup(settings)
     if data is not None:  # only that it can't be used is an error
-        examine_data(data, settings.skip_unreadable)
+        examine_data(data, settings)

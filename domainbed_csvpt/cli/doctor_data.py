@@ -6,22 +6,23 @@ from pathlib import Path
 
 import numpy as np
 
+from ..config import Settings
 from ..data.benchmarks import BENCHMARKS, Benchmark
 from ..data.domains import Domain, sizes_of
 from ..data.faults import files_in_two_domains, lacking_classes, unreadable_images
 from ..data.folders import read_domains
 from ..data.listing import EXTENSIONS, files_in, folders_under, subfolders
-from ..data.reading import list_data
+from ..data.reading import at_depth, list_data
 from ..display import text_table, visible
 from ..errors import InputError, describe
 
 
-def examine_data(data: Path, skip_unreadable: bool) -> None:
+def examine_data(data: Path, settings: Settings) -> None:
     """`data` is one dataset, or DomainBed's --data_dir."""
     if any((data / benchmark.folder).is_dir() for benchmark in BENCHMARKS.values()):
         _examine_benchmarks(data)
     else:
-        _examine_dataset(data, skip_unreadable)
+        _examine_dataset(data, settings)
 
 
 def _examine_benchmarks(data_dir: Path) -> None:
@@ -40,9 +41,9 @@ def _examine_benchmarks(data_dir: Path) -> None:
         raise InputError(f"{' and '.join(unusable)} can't be used")
 
 
-def _examine_dataset(data: Path, skip_unreadable: bool) -> None:
+def _examine_dataset(data: Path, settings: Settings) -> None:
     listed, classes = list_data(data)
-    unreadable = unreadable_images(listed)
+    unreadable = unreadable_images(at_depth(listed, settings.bit_depth))
     domains = [domain.without(unreadable) for domain in listed]
     sizes = sizes_of(domains)
     _say("data", f"{len(domains)} domains, {len(classes)} classes, {sum(sizes.values()):,} images")
@@ -59,7 +60,7 @@ def _examine_dataset(data: Path, skip_unreadable: bool) -> None:
         _say(kind, fault)
     if data.is_dir() and (ignored := _ignored(data)):
         _say("ignored", ", ".join(f"{count} {kind}" for kind, count in ignored.most_common()))
-    if unreadable and not skip_unreadable:
+    if unreadable and not settings.skip_unreadable:
         raise InputError(
             f"{len(unreadable)} of the images can't be read: mend or remove them, "
             "or set skip_unreadable=true"

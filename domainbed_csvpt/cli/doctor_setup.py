@@ -79,6 +79,15 @@ def _weights(settings: Settings) -> str:
 
 def _device() -> str:
     count = torch.cuda.device_count()
+    for device in [f"cuda:{number}" for number in range(count)] or [str(default_device())]:
+        try:  # a card can be found, and still have no kernels in this torch
+            ones = torch.ones(8, 8, device=device)
+            (ones @ ones).softmax(0).sum().item()
+        except RuntimeError as error:
+            raise InputError(
+                f"{device} can't run torch {torch.__version__} ({describe(error)[:200]}): "
+                "install a build for this card from pytorch.org"
+            ) from error
     return describe_device() + (f", {count} of them" if count > 1 else "")
 
 

@@ -27,9 +27,13 @@ def explain(
     suffix = figure_suffix(out)
     if any(out.resolve() == path.resolve() for path in image):
         raise InputError(f"--out {out} would overwrite the image: choose another name")
-    with refusing_truncated_files():
-        images = [open_image(str(path)) for path in image]
     models = [load_named(run) for run in runs]
+    if len(depths := {model._settings.bit_depth for _, model in models}) > 1:
+        raise InputError(
+            "these runs have unlike bit_depth, so they see other pictures: explain each alone"
+        )
+    with refusing_truncated_files():
+        images = [open_image(str(path), False, *depths) for path in image]
     names = [algorithm for algorithm, _ in models]
     titled = [
         (f"{name}\n{run}" if names.count(name) > 1 else name, model)

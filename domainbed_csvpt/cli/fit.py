@@ -12,7 +12,8 @@ def fit(
     data: Data,
     out: NewRun,
     test_domain: Annotated[
-        str | None, Option(metavar="NAME", help="A domain to score, and never train on.")
+        list[str] | None,
+        Option(metavar="NAME", help="A domain to score, and never train on. May be repeated."),
     ] = None,
     algorithm: Annotated[
         str,

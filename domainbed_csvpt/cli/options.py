@@ -1,5 +1,6 @@
 """The arguments that several commands take."""
 
+from itertools import pairwise, takewhile
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -7,6 +8,7 @@ from typer import Argument, Option
 from typer.core import TyperCommand
 
 from ..errors import InputError
+from ..files import refuse_link_loop
 
 DATA_HELP = "A folder, DATA/<domain>/<class>/<images>, or a CSV file of path, label and domain."
 Data = Annotated[Path, Argument(help=DATA_HELP)]
@@ -27,6 +29,32 @@ class Command(TyperCommand):
         for option in self.params:
             if option.metavar == "A B":
                 option.nargs = 2
+
+    def parse_args(self, context: Any, args: list[str]) -> list[str]:
+        """Of an option that is given twice, the parser would keep the last without a word."""
+        words = [*takewhile(lambda word: word != "--", args), ""]
+        for option in self.params:
+            if option.multiple or getattr(option, "is_flag", True):
+                continue
+            values = {after for word, after in pairwise(words) if word in option.opts}
+            values |= {
+                w.partition("=")[2]
+                for w in words
+                if "=" in w and w.partition("=")[0] in option.opts
+            }
+            if len(values) > 1:
+                raise InputError(
+                    f"{option.opts[0]} takes one value, not {' and '.join(sorted(values))}"
+                )
+        return super().parse_args(context, args)
+
+    def invoke(self, context: Any) -> Any:
+        for option in self.params:
+            value = context.params.get(option.name)
+            if option.type.name == "path" and value:
+                for path in value if isinstance(value, list | tuple) else [value]:
+                    refuse_link_loop(path)
+        return super().invoke(context)
 
 
 def assigned(assignments: list[str] | None) -> dict[str, str]:

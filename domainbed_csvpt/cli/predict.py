@@ -1,8 +1,6 @@
 """`csvpt predict`."""
 
-import sys
 from collections.abc import Callable, Sequence
-from csv import writer
 from itertools import chain
 from json import dumps
 from pathlib import Path
@@ -11,7 +9,7 @@ from typing import Annotated
 from tqdm import tqdm
 from typer import Argument, Option
 
-from ..display import for_spreadsheet, notify, visible
+from ..display import csv_line, for_spreadsheet, notify, visible
 from ..errors import InputError
 from .options import StoredRun
 
@@ -24,6 +22,10 @@ def predict(
     as_domainbed: Annotated[
         bool, Option("--as-domainbed", help="Ignore EXIF rotation and transparency, as it does.")
     ] = False,
+    bit_depth: Annotated[
+        int | None,
+        Option(min=8, max=16, help="The bits in use in 16-bit files. Default: the run's."),
+    ] = None,
 ) -> None:
     """Label images. Prints each one's path, label and probability.
 
@@ -42,7 +44,7 @@ def predict(
     model = load(run).to(default_device())
     write, failures = _writer(form, model.classes), 0
     with refusing_truncated_files(), tqdm(unit="image", delay=2, leave=False) as bar:
-        for path, result in probabilities(model, paths, as_domainbed):
+        for path, result in probabilities(model, paths, as_domainbed, bit_depth):
             if isinstance(result, InputError):
                 failures += 1
                 notify(str(result))
@@ -61,13 +63,14 @@ def _writer(form: str, classes: Sequence[str]) -> Callable[[str, str, dict[str, 
             dumps({"path": path, "label": label, "probabilities": by_class})
         )
     if form == "csv":
-        table = writer(sys.stdout, lineterminator="\n")
-        table.writerow(["path", "label", "probability", *(f"p({name})" for name in classes)])
-        return lambda path, label, by_class: table.writerow(
-            [
-                *(for_spreadsheet(path), for_spreadsheet(label)),
-                *(f"{p:.6f}" for p in (by_class[label], *by_class.values())),
-            ]
+        print(csv_line(["path", "label", "probability", *(f"p({name})" for name in classes)]))
+        return lambda path, label, by_class: print(
+            csv_line(
+                [
+                    *(for_spreadsheet(path), for_spreadsheet(label)),
+                    *(f"{p:.6f}" for p in (by_class[label], *by_class.values())),
+                ]
+            )
         )
     return lambda path, label, by_class: print(
         f"{visible(path)}\t{visible(label)}\t{by_class[label]:.3f}"

@@ -5,7 +5,7 @@ import json
 from ..display import text_table, visible
 from ..runs.folder import DESCRIPTION, RunFolder
 from ..runs.records import select, validation_accuracy
-from ..training.confusion import PICTURE, read_confusion
+from ..training.confusion import PICTURE, class_totals, read_confusion
 
 
 def print_summary(run: RunFolder) -> None:
@@ -24,8 +24,9 @@ def print_summary(run: RunFolder) -> None:
         accuracy = record[f"env{i}_in_acc" if is_test else f"env{i}_out_acc"]
         print(f"  {name:<{width}}  {accuracy:6.1%}  {'test domain' if is_test else 'held out'}")
     if confusion := read_confusion(run.path):
+        totals = [(counts, class_totals(counts)) for counts in confusion.values()]
         rows = [
-            [name, *(_share(counts[c, c], counts[c].sum()) for counts in confusion.values())]
+            [name, *(_share(counts[c, c], total[c]) for counts, total in totals)]
             for c, name in enumerate(description["classes"])
         ]
         print("\nAccuracy by class on those images, and how many there are:")

@@ -1,7 +1,10 @@
 """What the paper's five datasets hold, and how a copy differs from that."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+
+from ..errors import InputError
 
 
 @dataclass(frozen=True)
@@ -17,6 +20,30 @@ class Benchmark:
     def is_whole(self, sizes: Mapping[str, int]) -> bool:
         return sizes in (self.sizes, self.other_sizes)
 
+    def check_domains(self, names: Sequence[str]) -> None:
+        """DomainBed numbers the folders in sorted order, and names them by that number alone."""
+        expected = list(self.sizes)
+        if len(names) == len(expected) and all(map(_may_be, names, expected)):
+            return
+        guesses = {name: [own for own in expected if _may_be(name, own)] for name in names}
+        known = {name: found[0] for name, found in guesses.items() if len(found) == 1}
+        strays = [name for name in names if name not in known]
+        lacking = [own for own in expected if own not in known.values()]
+        mends = [f"rename {name} to {own}" for name, own in known.items() if name != own]
+        if len(strays) == len(lacking) > 0:
+            mends.append(f"rename {' and '.join(strays)} to {' or '.join(lacking)}")
+        elif lacking or strays:
+            mends = [
+                f"add {' and '.join(lacking)}"
+                if len(lacking) > len(strays)
+                else f"move {' or '.join(strays)} away"
+            ]
+        raise InputError(
+            f"{self.name}'s domains are {', '.join(expected)}, and its folder has "
+            f"{', '.join(names)}, which would be taken for them by position: {', '.join(mends)}, "
+            "or give the folder a name of its own with CSVPT_DATASETS"
+        )
+
     def differences(self, sizes: Mapping[str, int], classes: Sequence[str]) -> list[str]:
         found = _compare("domains", list(sizes), list(self.sizes))
         if self.classes:
@@ -30,6 +57,14 @@ class Benchmark:
                 if sizes.get(name, size) != size
             ]
         return found
+
+
+def _may_be(name: str, domain: str) -> bool:
+    """`art` may be art_painting, `real_world` Real World, and `L38` location_38."""
+    short, long = (re.sub(r"[\W_]", "", text).casefold() for text in (name, domain))
+    if (number := re.fullmatch(r"location(\d+)", long)) is not None:
+        return re.sub(r"^\D*", "", short) == number[1]
+    return bool(short) and (long.startswith(short) or short.startswith(long))
 
 
 def _compare(what: str, found: Sequence[str], expected: Sequence[str]) -> list[str]:

@@ -4,9 +4,9 @@ import hashlib
 import math
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -26,7 +26,7 @@ DEFAULT_GB = 50
 _PREFIX = "csvpt-images-"
 ROWS_PREFIX = "csvpt-rows-"
 _LOCK = ".csvpt-images.lock"
-_VERSION = 2  # changes with what `decode` gives
+_VERSION = 3  # changes with what `decode` gives
 _CHUNK = 256  # images in memory at a time
 
 
@@ -58,8 +58,7 @@ class ImageCache:
         for i, (path, domain) in enumerate(zip(paths, domains, strict=True)):
             if found[i] is not None:
                 continue
-            self.folder.mkdir(parents=True, exist_ok=True)
-            with FileLock(self.folder / _LOCK):
+            with self.locked(_LOCK):
                 needed = len(domain.paths) * row_type(size).itemsize
                 if _map(path, domain, size) is None and self._has_room_for(
                     path, needed, domains, paths
@@ -68,9 +67,22 @@ class ImageCache:
                 found[i] = _map(path, domain, size)
         return found
 
+    @contextmanager
+    def locked(self, name: str) -> Iterator[None]:
+        """For writing to it."""
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with FileLock(self.folder / name):
+                yield
+        except OSError as error:
+            raise InputError(
+                f"the cache {self.folder} can't be written ({error.strerror or error}): "
+                "set CSVPT_CACHE to another folder, or to off"
+            ) from error
+
     def reserve(self, path: Path, size: int, kept: Sequence[Path]) -> BinaryIO | None:
         """The file `path`, open and `size` bytes long, if there is room without losing `kept`."""
-        with FileLock(self.folder / _LOCK):
+        with self.locked(_LOCK):
             held = path.stat().st_size if path.exists() else 0
             if not self._make_room(size - held, kept):
                 return None
@@ -106,7 +118,8 @@ class ImageCache:
     ) -> bool:
         outdated = self.folder.glob(path.name.rpartition("-")[0] + "-*")
         for leftover in [*outdated, *self.folder.glob(f".{_PREFIX}*.partial")]:
-            leftover.unlink()
+            with suppress(PermissionError):  # on Windows, while a job has it open
+                leftover.unlink()
         # Features cost far more to make again than pixels.
         if rows := list(self.folder.glob(f"{ROWS_PREFIX}*")):
             contents = tuple(map(self.content_name, dataset))
@@ -125,15 +138,16 @@ class ImageCache:
         ages = {f: (f.name.startswith(ROWS_PREFIX), stat.st_mtime_ns) for f, stat in stats.items()}
         for file in sorted(stats.keys() - set(in_use), key=ages.__getitem__):
             if used + needed > limit:
-                file.unlink()
-                used -= stats[file].st_size
-        return True
+                with suppress(PermissionError):
+                    file.unlink()
+                    used -= stats[file].st_size
+        return used + needed <= limit
 
 
 def _map(path: Path, domain: Domain, size: int) -> NDArray[Any] | None:
     try:
         rows = np.memmap(path, row_type(size), "r", shape=len(domain.paths))
-    except (FileNotFoundError, ValueError):  # not made yet, or cut short
+    except (OSError, ValueError):  # not made yet, or cut short
         return None
     with suppress(OSError):  # the time of last use orders eviction; the file may be another user's
         os.utime(path)
@@ -144,5 +158,5 @@ def _fill(path: Path, domain: Domain, size: int) -> None:
     with replacing(path) as file, ThreadPoolExecutor(usable_cores()) as pool:
         for start in range(0, len(domain.paths), _CHUNK):
             chunk = domain.paths[start : start + _CHUNK]
-            for row in pool.map(lambda image: decode(image, size, domain.as_domainbed), chunk):
+            for row in pool.map(lambda image: decode(image, size, domain), chunk):
                 file.write(row.tobytes())

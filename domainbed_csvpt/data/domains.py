@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -9,7 +10,7 @@ from functools import cached_property
 import numpy as np
 
 from ..errors import InputError
-from .names import check_names
+from .names import check_names, one_spelling
 from .splits import Indices
 
 Listing = Mapping[str, Sequence[str]]  # a domain's image files, by class
@@ -28,6 +29,11 @@ class Domain:
     paths: Sequence[str]
     labels: Indices
     as_domainbed: bool = False  # its files are decoded as DomainBed does, not as a person sees them
+    bit_depth: int | None = None
+
+    def __post_init__(self) -> None:
+        # On Windows, NumPy 1 makes 32-bit integers, which torch's losses refuse.
+        object.__setattr__(self, "labels", np.asarray(self.labels, np.int64))
 
     @cached_property
     def signature(self) -> Signature:
@@ -39,7 +45,7 @@ class Domain:
                 stat = os.lstat(path)  # a broken link
             content.update(b"%b\0%d\0" % (os.fsencode(path.removeprefix(self.root)), stat.st_size))
             times.update(b"%d %d " % (stat.st_mtime_ns, stat.st_ctime_ns))
-        times.update(content.digest() + bytes([self.as_domainbed]))
+        times.update(content.digest() + bytes([self.as_domainbed, self.bit_depth or 0]))
         return Signature(content.hexdigest(), times.hexdigest())
 
     @property
@@ -68,10 +74,24 @@ def sizes_of(domains: Sequence[Domain]) -> dict[str, int]:
     return {domain.name: len(domain.paths) for domain in domains}
 
 
+def _with_one_spelling(found: Mapping[str, tuple[str, Listing]]) -> dict[str, tuple[str, Listing]]:
+    """A Mac and Windows compose an accent differently. A name that has one form keeps it."""
+    domains, classes = (
+        one_spelling(found),
+        one_spelling({c for _, own in found.values() for c in own}),
+    )
+    merged: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for domain, (_, listing) in found.items():
+        for name, paths in listing.items():
+            merged[domains[domain]][classes[name]] += paths
+    return {name: (found[name][0], dict(merged[name])) for name in domains.values()}
+
+
 def label_by_name(
     found: Mapping[str, tuple[str, Listing]], as_domainbed: bool = False
 ) -> tuple[list[Domain], list[str]]:
     """Each domain's root and files, by its name -> the domains and the class names, both sorted."""
+    found = _with_one_spelling(found)
     held = {name: {c for c in listing if listing[c]} for name, (_, listing) in found.items()}
     check_names("domains", [found.keys()])
     check_names("classes", list(held.values()))

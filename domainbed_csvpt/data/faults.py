@@ -3,7 +3,7 @@
 import json
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
@@ -14,7 +14,7 @@ from ..errors import InputError
 from ..files import file_digest
 from ..hardware import usable_cores
 from .cache import ImageCache
-from .decoding import open_image, refusing_truncated_files
+from .decoding import PEAK, looks_shallow, open_image, refusing_truncated_files, shallow_error
 from .domains import Domain
 
 _CHUNK = 1024
@@ -25,12 +25,14 @@ def unreadable_images(domains: Sequence[Domain]) -> dict[str, str]:
     cache = ImageCache.from_environment()
     causes: dict[str, str] = {}
     for domain in domains:
-        memo = cache.folder / f"csvpt-checked-1-{domain.place}.json"
+        memo = cache.folder / f"csvpt-checked-2-{domain.place}.json"
         suspects: Sequence[int] = range(len(domain.paths))
         with suppress(OSError, ValueError, KeyError):
             if cache.limit:
                 suspects = json.loads(memo.read_bytes())[domain.signature.state]
-        found = _try_reading(domain, suspects)
+        found, peaks = _try_reading(domain, suspects)
+        if domain.bit_depth is None:
+            _refuse_shallow(domain, peaks)
         causes |= {domain.paths[i]: cause for i, cause in found.items()}
         if cache.limit and len(found) < len(suspects):
             with suppress(OSError):  # it only saves time
@@ -62,21 +64,36 @@ def _spans_domains(files: Sequence[tuple[str, str]]) -> bool:
     return len({name for name, _ in files}) > 1
 
 
-def _try_reading(domain: Domain, indices: Sequence[int]) -> dict[int, str]:
-    causes: dict[int, str] = {}
+def _refuse_shallow(domain: Domain, peaks: Mapping[str, int | None]) -> None:
+    """Where none of its 16-bit images is bright, and some folder holds no others."""
+    deep = {path: peak for path, peak in peaks.items() if peak is not None}
+    if deep and looks_shallow(highest := max(deep.values())):
+        mixed = {os.path.dirname(path) for path in peaks.keys() - deep.keys()}
+        if folders := sorted({*map(os.path.dirname, deep)} - mixed):
+            raise shallow_error(folders[0], highest)
+
+
+def _try_reading(
+    domain: Domain, indices: Sequence[int]
+) -> tuple[dict[int, str], dict[str, int | None]]:
+    """The causes by the images' numbers, and by their paths the peaks of the readable ones."""
+    causes, peaks = {}, {}
     bar = tqdm(desc=f"Checking {domain.name}", total=len(indices), delay=3, leave=False)
     with refusing_truncated_files(), ThreadPoolExecutor(usable_cores()) as pool, bar:
         for start in range(0, len(indices), _CHUNK):
             chunk = indices[start : start + _CHUNK]
-            found = zip(chunk, pool.map(partial(_cause, domain), chunk), strict=True)
-            causes |= {i: cause for i, cause in found if cause}
+            for i, found in zip(chunk, pool.map(partial(_glance, domain), chunk), strict=True):
+                if isinstance(found, str):
+                    causes[i] = found
+                else:
+                    peaks[domain.paths[i]] = found
             bar.update(len(chunk))
-    return causes
+    return causes, peaks
 
 
-def _cause(domain: Domain, index: int) -> str | None:
+def _glance(domain: Domain, index: int) -> str | int | None:
     try:
-        open_image(domain.paths[index], domain.as_domainbed, glance=True)
+        image = open_image(domain.paths[index], domain.as_domainbed, domain.bit_depth, glance=True)
     except InputError as error:
         return str(error)
-    return None
+    return image.info.get(PEAK)

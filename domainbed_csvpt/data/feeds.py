@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 import torch
@@ -92,7 +92,7 @@ class ImageFeed:
         if (cached := self._cached[domain]) is not None:
             return [cached[field][indices] for field in fields]
         files = self.domains[domain]
-        rows = [decode(files.paths[i], self.size, files.as_domainbed, fields) for i in indices]
+        rows = [decode(files.paths[i], self.size, files, fields) for i in indices]
         return [np.stack([row[field] for row in rows]) for field in fields]
 
     def _finish(self, tensors: list[Tensor]) -> Batch:
@@ -114,21 +114,36 @@ class DatasetFeed:
         self.datasets, self.device = datasets, device
         self.sizes = {f"number {i}": len(dataset) for i, dataset in enumerate(datasets)}
         self.digest = "-".join(map(str, self.sizes.values()))
+        self._idle: list[DataLoader[Batch]] = []  # starting workers takes seconds without fork
 
     def labels(self, domain: int) -> Indices:
         everything = plain_requests(domain, np.arange(len(self.datasets[domain])))
         return torch.cat([labels for _, labels in self.batches(everything)]).cpu().numpy()
 
     def batches(self, requests: Iterable[Request]) -> Iterator[Batch]:
+        loader = self._idle.pop() if self._idle else self._new_loader()
+        cast(_Requests, loader.sampler).requests = requests
+        yield from ((x.to(self.device), y.to(self.device)) for x, y in loader)
+        self._idle.append(loader)
+
+    def _new_loader(self) -> DataLoader[Batch]:
         in_memory = all(isinstance(dataset, TensorDataset) for dataset in self.datasets)
-        loader = DataLoader(
+        workers = 0 if in_memory else min(usable_cores() - 1, 8)
+        return DataLoader(
             _ByRequest(self.datasets),
-            sampler=requests,
+            sampler=_Requests(),
             batch_size=None,
-            num_workers=0 if in_memory else min(usable_cores() - 1, 8),
+            num_workers=workers,
+            persistent_workers=workers > 0,
             generator=torch.Generator(),  # or it would draw from the algorithm's
         )
-        return ((x.to(self.device), y.to(self.device)) for x, y in loader)
+
+
+class _Requests:
+    requests: Iterable[Request] = ()
+
+    def __iter__(self) -> Iterator[Request]:
+        return iter(self.requests)
 
 
 class _ByRequest(Dataset[Batch]):

@@ -6,12 +6,21 @@ from collections.abc import Sequence
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
+from unicodedata import normalize
 
 import numpy as np
 
 from ..errors import InputError
 from .domains import Domain, Listing, label_by_name
-from .listing import EXTENSIONS, STOCK_EXTENSIONS, find_images, folders_under, images_in, subfolders
+from .listing import (
+    EXTENSIONS,
+    STOCK_EXTENSIONS,
+    check_depth,
+    find_images,
+    folders_under,
+    images_in,
+    subfolders,
+)
 from .names import find_name
 
 _LAYOUT = "DATA/<domain>/<class>/<images>"
@@ -27,9 +36,11 @@ def read_domains(data: Path, as_domainbed: bool = False) -> tuple[list[Domain], 
         found = {
             name: (str(root), _read_classes(root, as_domainbed)) for name, root in roots.items()
         }
-        filled = {name for _, listing in found.values() for name in listing if listing[name]}
+        filled = {
+            normalize("NFC", c) for _, listing in found.values() for c in listing if listing[c]
+        }
         for root, listing in found.values():
-            if empty := sorted(listing.keys() - filled):
+            if empty := sorted(c for c in listing if normalize("NFC", c) not in filled):
                 raise InputError(f"{Path(root, empty[0])} holds no images: fill it, or remove it")
         return label_by_name(found, as_domainbed)
     except InputError as error:
@@ -41,8 +52,10 @@ def read_client_folder(folder: Path, classes: Sequence[str]) -> Domain:
     if not folder.is_dir():
         raise InputError(f"there is no folder {folder}")
     paths: list[list[str]] = [[] for _ in classes]
+    labels_by_name = {name: label for label, name in enumerate(classes)}
     for name, images in _read_classes(folder, False).items():
-        paths[find_name("class folder", name, classes)] += images
+        label = labels_by_name.get(name)
+        paths[find_name("class folder", name, classes) if label is None else label] += images
     labels = np.repeat(range(len(classes)), list(map(len, paths)))
     return Domain(folder.name, str(folder), [path for own in paths for path in own], labels)
 
@@ -65,6 +78,7 @@ def _domain_folders(data: Path) -> dict[str, Path]:
             and not below[0].is_symlink()
         ):
             root = below[0]
+            check_depth(root, len(root.parts) - len(domain.parts))
         roots[domain.name] = root
     return roots
 

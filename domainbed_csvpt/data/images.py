@@ -12,6 +12,7 @@ from torch import Tensor
 from ..model.encoder import IMAGENET_MEAN, IMAGENET_STD
 from .augment import CROP_AREA
 from .decoding import open_image
+from .domains import Domain
 
 
 def row_type(size: int) -> np.dtype:
@@ -32,9 +33,9 @@ def plain_pixels(image: Image.Image, size: int) -> NDArray[np.uint8]:
 
 
 def decode(
-    path: str, size: int, as_domainbed: bool, planes: Sequence[str] = ("plain", "large")
+    path: str, size: int, domain: Domain, planes: Sequence[str] = ("plain", "large")
 ) -> NDArray[np.void]:
-    image = open_image(path, as_domainbed)
+    image = open_image(path, domain.as_domainbed, domain.bit_depth)
     row = np.zeros((), row_type(size))
     if "plain" in planes:
         row["plain"] = plain_pixels(image, size)

@@ -30,6 +30,12 @@ def check_names(kind: str, groups: Sequence[Collection[str]]) -> None:
         others.append(name)
 
 
+def one_spelling(names: Collection[str]) -> dict[str, str]:
+    """Each name -> the one of `names` that stands for all its Unicode forms: the shortest."""
+    chosen = {normalize("NFC", name): name for name in sorted(names, key=lambda n: (-len(n), n))}
+    return {name: chosen[normalize("NFC", name)] for name in names}
+
+
 def find_name(kind: str, name: str, names: Sequence[str]) -> int:
     """Its position. A keyboard and a file system may compose the same accent differently."""
     composed = [normalize("NFC", candidate) for candidate in names]

@@ -1,9 +1,12 @@
 """A folder or a CSV file -> domains whose every image can be read."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
+from ..config import Settings
 from ..errors import InputError
+from ..files import refuse_link_loop
 from .benchmarks import BENCHMARKS
 from .domains import Domain, sizes_of
 from .faults import lacking_classes, unreadable_images
@@ -16,6 +19,7 @@ _WORKBOOKS = (".xlsx", ".xls", ".ods", ".numbers")
 
 def list_data(data: Path) -> tuple[list[Domain], list[str]]:
     """What a user's DATA holds. A whole benchmark is read as DomainBed reads it."""
+    refuse_link_loop(data)
     if data.is_file():
         if data.suffix.lower() in _ARCHIVES:
             raise InputError(f"{data} is an archive: unpack it, and pass its folder")
@@ -31,16 +35,24 @@ def list_data(data: Path) -> tuple[list[Domain], list[str]]:
 
 
 def check_outside(out: Path, data: Path) -> None:
+    refuse_link_loop(out)
     if out.resolve().is_relative_to(data.resolve()):
         raise InputError(f"{out} would be taken for a domain or a class: put it outside {data}")
 
 
+def at_depth(domains: Sequence[Domain], bit_depth: int | None) -> Sequence[Domain]:
+    if bit_depth and any(domain.as_domainbed for domain in domains):
+        raise InputError("a benchmark is read as DomainBed reads it, which has no bit_depth")
+    return [replace(domain, bit_depth=bit_depth) for domain in domains] if bit_depth else domains
+
+
 def readable(
-    domains: Sequence[Domain], classes: Sequence[str], skip_unreadable: bool
+    domains: Sequence[Domain], classes: Sequence[str], settings: Settings
 ) -> tuple[list[Domain], list[str]]:
     """The domains to train on, and what their user should be told of them."""
+    domains = at_depth(domains, settings.bit_depth)
     causes = unreadable_images(domains)
-    if causes and not skip_unreadable:
+    if causes and not settings.skip_unreadable:
         raise InputError(
             f"{'; '.join(causes.values())}. Mend or remove {'them' if len(causes) > 1 else 'it'}, "
             "or set skip_unreadable=true"

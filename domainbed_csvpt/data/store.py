@@ -7,25 +7,57 @@ a damaged row is made again, and a domain that changed takes its old rows from t
 
 import hashlib
 import os
+import weakref
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
-from filelock import FileLock
 from numpy.typing import NDArray
 
-from ..display import notify
 from .cache import ROWS_PREFIX, ImageCache
 from .domains import Domain
 from .splits import Indices
 
 _VERSION = 1  # changes with the layout, and with what `decode` or the encoder gives
+_DIGEST, _HEAD = 32, 36  # bytes: the image's digest, and with it the row's checksum
 
 Rows = NDArray[Any]
+
+
+class RowFile:
+    """Read row by row and never mapped, so that memory stays flat however large it is."""
+
+    def __init__(self, file: BinaryIO, row: np.dtype) -> None:
+        self._file, self._row, self._size = file, row, _HEAD + row.itemsize
+        weakref.finalize(self, file.close)
+
+    def __getitem__(self, images: Indices) -> Rows:
+        content = bytearray().join(self._read(i)[_HEAD:] for i in images.tolist())
+        return np.frombuffer(content, self._row)
+
+    def sound_row(self, place: int, digest: bytes) -> bytes | None:
+        row = (entry := self._read(place))[_HEAD:]
+        return row if len(entry) == self._size and entry[:_HEAD] == _head(digest, row) else None
+
+    def lacking(self, digests: Sequence[bytes]) -> list[int]:
+        return [i for i, digest in enumerate(digests) if self.sound_row(i, digest) is None]
+
+    def places(self) -> dict[bytes, int]:
+        count = self._file.seek(0, os.SEEK_END) // self._size
+        return {self._read(place, _DIGEST): place for place in range(count)}
+
+    def write(self, place: int, digest: bytes, row: bytes) -> None:
+        self._file.seek(place * self._size)
+        self._file.write(_head(digest, row) + row)
+        self._file.flush()
+
+    def _read(self, place: int, length: int | None = None) -> bytes:
+        self._file.seek(place * self._size)
+        return self._file.read(length or self._size)
 
 
 @dataclass(frozen=True)
@@ -37,80 +69,57 @@ class Shelf:
     # (a domain, some of its images) -> their rows in that order, a batch at a time
     compute: Callable[[Domain, Indices], Iterator[Rows]]
 
-    def rows(self, domain: Domain, dataset: Sequence[Domain]) -> Rows:
-        """Room is never made at the cost of `dataset`'s other domains."""
-        cache = ImageCache.from_environment()
-        if cache.limit:
-            digests, path = cache.digests(domain), self._path(cache, domain)
-            if (entries := self._map(path)) is not None and _holds(entries, digests).all():
-                with suppress(OSError):  # the time of last use orders eviction
-                    os.utime(path)
-                return entries["row"]
-            cache.folder.mkdir(parents=True, exist_ok=True)
-            # Whoever comes second waits, and then finds the rows made.
-            with FileLock(cache.folder / f".csvpt-rows-{path.name[-2:]}.lock"):
-                kept = [self._path(cache, other) for other in dataset]
-                if file := cache.reserve(path, len(digests) * self._entry.itemsize, kept):
-                    with file:
-                        return self._complete(file, path, domain, digests)
-            notify(
-                f"the cache has no room for the features of {domain.name}, "
-                "so every job computes them again: raise CSVPT_CACHE_GB"
-            )
-        return np.concatenate([*self.compute(domain, np.arange(len(domain.paths)))])
+    def size(self, domain: Domain) -> int:
+        return len(domain.paths) * (_HEAD + self.row.itemsize)
 
-    def lacking(self, domain: Domain) -> int:
-        """How many rows `rows` would compute, at the most."""
-        cache = ImageCache.from_environment()
-        entries = self._map(self._path(cache, domain)) if cache.limit else None
-        held = 0 if entries is None else int(_holds(entries, cache.digests(domain)).sum())
-        return len(domain.paths) - held
-
-    def _complete(self, file: Any, path: Path, domain: Domain, digests: Rows) -> Rows:
-        entries = np.memmap(file, self._entry, "r")
-
-        def write(images: Indices, rows: Rows) -> None:
-            for image, row in zip(images.tolist(), rows, strict=True):
-                entry = np.array((digests[image], zlib.crc32(row.tobytes()), row), self._entry)
-                file.seek(image * self._entry.itemsize)
-                file.write(entry.tobytes())  # not through the map, where a full disk is a crash
-            file.flush()
-
-        lacking = np.flatnonzero(~_holds(entries, digests))
-        for other in sorted(path.parent.glob(path.name.rpartition("-")[0] + "-*")):
-            if len(lacking) and (earlier := self._map(other)) is not None:
-                places = {digest: i for i, digest in enumerate(earlier["image"].tolist())}
-                for image in lacking.tolist():
-                    place = places.get(digests[image].tobytes())
-                    if place is not None and _is_sound(earlier[place]):
-                        write(np.array([image]), earlier["row"][place : place + 1])
-                lacking = lacking[~_holds(entries[lacking], digests[lacking])]
-        for rows in self.compute(domain, lacking) if len(lacking) else ():
-            write(lacking[: len(rows)], rows)
-            lacking = lacking[len(rows) :]
-        return entries["row"]
-
-    @property
-    def _entry(self) -> np.dtype:
-        return np.dtype([("image", "V32"), ("checksum", "<u4"), ("row", self.row)])
-
-    def _path(self, cache: ImageCache, domain: Domain) -> Path:
+    def path(self, cache: ImageCache, domain: Domain) -> Path:
         facts = ascii((_VERSION, self.maker, self.row, domain.as_domainbed))
+        facts += str(domain.bit_depth or "")
         maker = hashlib.sha256(facts.encode()).hexdigest()[:32]
         return cache.folder / f"{ROWS_PREFIX}{maker}-{cache.content_name(domain)}"
 
-    def _map(self, path: Path) -> Rows | None:
-        with suppress(FileNotFoundError, ValueError):  # not made yet, or cut short
-            return np.memmap(path, self._entry, "r")
+    def lacking(self, cache: ImageCache, domain: Domain) -> int:
+        """How many rows `open` would compute, at the most."""
+        held = self._read_only(self.path(cache, domain)) if cache.limit else None
+        return len(held.lacking(cache.digests(domain).tolist())) if held else len(domain.paths)
+
+    def open(self, cache: ImageCache, domain: Domain, kept: Sequence[Path]) -> RowFile | None:
+        """The domain's rows, complete. None if there is no room beside the files `kept`."""
+        digests, path = cache.digests(domain).tolist(), self.path(cache, domain)
+        if (held := self._read_only(path)) and not held.lacking(digests):
+            with suppress(OSError):  # the time of last use orders eviction
+                os.utime(path)
+            return held
+        # Whoever comes second waits, and then finds the rows made.
+        with cache.locked(f".csvpt-rows-{path.name[-2:]}.lock"):
+            if (file := cache.reserve(path, self.size(domain), kept)) is None:
+                return None
+            lacking = (held := RowFile(file, self.row)).lacking(digests)
+            for other in sorted(path.parent.glob(path.name.rpartition("-")[0] + "-*")):
+                if lacking and (earlier := self._read_only(other)):
+                    lacking = list(_not_copied(earlier, held, lacking, digests))
+            batches = self.compute(domain, np.array(lacking)) if lacking else ()
+            for image, row in zip(lacking, (row for rows in batches for row in rows), strict=True):
+                held.write(image, digests[image], row.tobytes())
+            return held
+
+    def _read_only(self, path: Path) -> RowFile | None:
+        with suppress(OSError):
+            return RowFile(path.open("rb"), self.row)
         return None
 
 
-def _holds(entries: Rows, digests: Rows) -> NDArray[np.bool_]:
-    if len(entries) != len(digests):
-        return np.zeros(len(digests), bool)
-    sound = np.fromiter(map(_is_sound, np.asarray(entries)), bool, len(entries))
-    return sound & (entries["image"] == digests)
+def _not_copied(
+    source: RowFile, target: RowFile, images: Sequence[int], digests: Sequence[bytes]
+) -> Iterator[int]:
+    places = source.places()
+    for image in images:
+        digest = digests[image]
+        if row := digest in places and source.sound_row(places[digest], digest):
+            target.write(image, digest, row)
+        else:
+            yield image
 
 
-def _is_sound(entry: Any) -> bool:
-    return zlib.crc32(entry["row"]) == entry["checksum"]
+def _head(digest: bytes, row: bytes) -> bytes:
+    return digest + zlib.crc32(row).to_bytes(_HEAD - _DIGEST, "little")

@@ -5,8 +5,9 @@ import io
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from unicodedata import normalize
 
@@ -22,9 +23,10 @@ def read_table(path: Path) -> tuple[list[Domain], list[str]]:
     """Paths start from the file's folder. The order of the rows plays no part."""
     found: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     lines: dict[str, int] = {}
-    missing = []
+    missing, listed = [], cache(_names_in)
     for line, (name, label, domain) in _rows(path):
         image = os.path.join(path.parent, os.path.expanduser(name.replace("\\", "/")))
+        image = image if os.path.lexists(image) else _as_on_disk(image, listed)
         if not os.path.isfile(image):
             missing.append(f"{image} (line {line})")
         elif (first := lines.setdefault(os.path.realpath(image), line)) != line:
@@ -43,6 +45,26 @@ def read_table(path: Path) -> tuple[list[Domain], list[str]]:
         for domain, by_class in found.items()
     }
     return label_by_name(listings)
+
+
+def _as_on_disk(path: str, listed: Callable[[str], dict[str, list[str]]]) -> str:
+    """With each part's accents composed as its folder has them."""
+    found = [""]
+    for part in Path(path).parts:
+        found = [
+            os.path.join(folder, name)
+            for folder in found
+            for name in listed(folder or ".").get(normalize("NFC", part), [part])
+        ]
+    return next(filter(os.path.lexists, found), path)
+
+
+def _names_in(folder: str) -> dict[str, list[str]]:
+    names = defaultdict(list)
+    with suppress(OSError):
+        for name in sorted(os.listdir(folder)):
+            names[normalize("NFC", name)].append(name)
+    return names
 
 
 def _rows(path: Path) -> Iterator[tuple[int, list[str]]]:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..backbones import Backbone
 from ..model.adapters import AttentionChanges
-from ..model.encoder import InputAdapter, use_fast_layers
+from ..model.encoder import Cut, InputAdapter, use_fast_layers
 from ..model.prompts import Prompts
 
 
@@ -49,7 +49,7 @@ def attention_of(
 ) -> Attention:
     """`image` is ImageNet-normalised, [3, H, W]."""
     vit, model = backbone.vit, backbone.replica()
-    stack = use_fast_layers(model, prompts, changes, torch.float32)
+    stack = use_fast_layers(model, prompts, changes, torch.float32, Cut())
     layers, outputs = [], []
     for block in (layer.block for layer in stack):
         block.register_forward_pre_hook(lambda b, args: layers.append(b.attention(*args[:4])[0]))

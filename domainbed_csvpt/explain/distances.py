@@ -20,7 +20,7 @@ from ..display import notify, text_table, visible
 from ..errors import InputError
 from ..hardware import default_device
 from ..plots import new_figure, render
-from ..training.activations import Features
+from ..training.activations import Activations
 
 Matrix = list[list[float | None]]  # None where two domains share no class
 
@@ -64,9 +64,9 @@ def measure(data: Path, settings: Settings, dataset: str | None = None) -> Dista
     if len(domains) < 2:
         raise InputError(f"{data} has only the domain {domains[0].name}, and a distance takes two")
     backbone = load_backbone(settings.backbone, settings.image_size)
-    domains, notes = readable(domains, classes, settings.skip_unreadable)
-    stored = Features(domains, backbone, settings, default_device())
-    features = [torch.tensor(stored[i]) for i in range(len(domains))]
+    domains, notes = readable(domains, classes, settings)
+    stored = Activations(domains, backbone, settings, default_device())
+    features = [torch.tensor(stored.rows(i)) for i in range(len(domains))]
     matrices = between(features, [domain.labels for domain in domains])
     about = dataset or data.resolve().name, settings.backbone, backbone.image_size
     return Distances(*about, list(sizes_of(domains)), *matrices, notes)

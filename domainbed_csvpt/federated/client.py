@@ -11,7 +11,7 @@ from ..data.feeds import Feed, ImageFeed, Request, plain_requests
 from ..data.splits import Indices, seed_hash
 from ..methods.rounds import Task, Tensors, Update
 from ..runs.predictions import Predictions
-from ..training.activations import FeatureFeed
+from ..training.activations import with_activations
 from ..training.evaluate import predictions
 
 
@@ -44,9 +44,7 @@ def take_turn(
 
 def feed_of(task: Task, domains: Sequence[Domain]) -> Feed:
     images = ImageFeed(domains, task.backbone.image_size, task.device)
-    return (
-        FeatureFeed(images, task.backbone, task.settings) if task.kind.takes_features() else images
-    )
+    return with_activations(images, task.kind, task.backbone, task.settings)
 
 
 def score(task: Task, feed: Feed, stored: Tensors, domain: int, images: Indices) -> Predictions:

@@ -55,7 +55,7 @@ class Server:
     def train(self, on_round: Callable[[int], object], until: int | None = None) -> bool:
         """Go on to a record at or after round `until`, or else to the end, and then be True."""
         header = self.history.header
-        while self.round < self.task.rounds:
+        while self.round < self.task.rounds and not self.history.reason_to_stop():
             self._take_round()
             self.round += 1
             if (
@@ -68,6 +68,8 @@ class Server:
             on_round(self.round)
             if until is not None and until < self.round < self.task.rounds and not self.pending:
                 return False
+        if self.round < self.task.rounds:
+            self.history.mark_stopped()
         domains = header["hparams"][DOMAINS_KEY]
         self.history.store_best(self.task.method, self.task.settings, domains)
         self.history.finish(sum(tensor.numel() for tensor in self._shared().values()))

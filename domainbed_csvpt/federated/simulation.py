@@ -46,7 +46,7 @@ class Simulation:
         )
         sources = [name for i, name in enumerate(data.names) if i not in data.tests]
         self.task = make_task(algorithm, data.classes, given, sources, rounds=rounds, seed=seed)
-        self.data = data = data.checked(self.task.settings.skip_unreadable, 1)
+        self.data = data = data.checked(self.task.settings, 1)
         training = {
             d.name: len(d.paths) - int(len(d.paths) * HOLDOUT_FRACTION) for d in data.domains
         }

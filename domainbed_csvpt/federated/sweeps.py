@@ -56,6 +56,7 @@ class FederatedSweep(Sweep):
         names = [domain.name for domain in list_data(data)[0]]
         asked = spec.test_domains or names
         wanted = {find_name(f"test domain of {dataset}", name, names) for name in asked}
+        spec.check_size(len(spec.datasets) * len(spec.left_out(wanted, len(names))))
         points = [(name, *point) for name in spec.algorithms for point in self._points(name)]
         for (algorithm, place, point), tests in product(points, spec.left_out(wanted, len(names))):
             args: dict[str, Any] = {

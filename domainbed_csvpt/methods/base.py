@@ -88,6 +88,11 @@ class Method(nn.Module):
         return cls.needs in ("features", "text")
 
     @classmethod
+    def first_trained_block(cls, backbone: Backbone, settings: Any) -> int:
+        """Where it is not 0, its stored input may stand in for images."""
+        return 0
+
+    @classmethod
     def reads_text(cls, backbone: Backbone, classes: Sequence[str], settings: Any) -> bool:
         return cls.needs == "text"
 
@@ -130,12 +135,15 @@ class Method(nn.Module):
     def begin(self) -> None:
         """What a new run needs and a stored model does not, such as reading the class names."""
 
+    def skip_start(self) -> None:
+        """Have the next step be an ordinary one, to time it."""
+
     def study(self, sources: Sources) -> None:
         """Our loop calls this before a new run's first step. Stock `train` does not."""
 
     def features(self, x: Tensor) -> Tensor:
-        """`x` is images or, where the method's `needs` allow, their stored features."""
-        return x if x.ndim == 2 else self.model.features(x)
+        """`x` is images or, where the method allows, what the store holds of them."""
+        return x if x.ndim == 2 else self.model.encode(x)
 
     def predict(self, x: Tensor) -> Tensor:
         return self.model.head(self.features(x))

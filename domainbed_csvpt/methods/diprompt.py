@@ -13,7 +13,7 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..config import Words
+from ..config import MOST_PROMPTS, Words
 from ..data.feeds import Batch
 from ..errors import InputError
 from ..model.heads import CosineHead
@@ -41,7 +41,7 @@ _QUERY_MEMORY = 0.99
 
 
 class DiPrompTSettings(ContextSettings):
-    n_domain_prompts: int | None = Field(default=None, gt=0)
+    n_domain_prompts: int | None = Field(default=None, gt=0, le=MOST_PROMPTS)
     domain_words: list[Words] = []
     diprompt_lambda: float = Field(default=1.0, ge=0)
     diprompt_beta: float = Field(default=0.2, gt=0)

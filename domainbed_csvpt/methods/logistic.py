@@ -8,6 +8,7 @@ from torch import Tensor
 from ..errors import RunError
 
 _MOST_ITERATIONS = 5000
+_MOST_LOGITS = 2**24  # in memory at a time
 _TOLERANCE = 1e-6  # of the largest entry of the preconditioned gradient
 
 
@@ -30,17 +31,21 @@ def solutions(
     for strength in strengths:
         penalty = torch.full_like(variances, strength)
         penalty[-1] = 0  # the bias
-        chances = (x @ weights.T).softmax(1)
-        doubt = (shares * chances * (1 - chances)).sum(0).mean().clamp(min=1e-6)
+        sureness = [(part @ weights.T).softmax(1).square().sum(1) for part in _chunks(x, n_classes)]
+        doubt = (shares[:, 0] @ (1 - torch.cat(sureness)) / n_classes).clamp(min=1e-6)
         weights = _minimise(x, y, shares, penalty, weights, (doubt * variances + penalty).rsqrt())
         turned = weights[:, :-1] @ axes.T
         yield turned, weights[:, -1] - turned @ centre
 
 
+def _chunks(rows: Tensor, n_classes: int) -> tuple[Tensor, ...]:
+    return rows.split(max(_MOST_LOGITS // n_classes, 1))
+
+
 def _minimise(
     x: Tensor, y: Tensor, shares: Tensor, penalty: Tensor, start: Tensor, scales: Tensor
 ) -> Tensor:
-    scaled, rows = start / scales, torch.arange(len(y), device=y.device)
+    scaled = start / scales
     optimizer = torch.optim.LBFGS(
         [scaled],
         max_iter=_MOST_ITERATIONS,
@@ -52,11 +57,16 @@ def _minimise(
 
     def objective() -> Tensor:
         weights = scaled * scales
-        logs = (x @ weights.T).log_softmax(1)
-        loss = (penalty * weights**2).sum() / 2 - shares[:, 0] @ logs[rows, y]
-        errors = logs.exp_()
-        errors[rows, y] -= 1
-        scaled.grad = ((shares * errors).T @ x + penalty * weights) * scales
+        loss, gradient = (penalty * weights**2).sum() / 2, penalty * weights
+        for part, labels, share in zip(
+            *(_chunks(t, len(start)) for t in (x, y, shares)), strict=True
+        ):
+            logs, rows = (part @ weights.T).log_softmax(1), torch.arange(len(part), device=x.device)
+            loss -= share[:, 0] @ logs[rows, labels]
+            errors = logs.exp_()
+            errors[rows, labels] -= 1
+            gradient.addmm_(errors.mul_(share).T, part)
+        scaled.grad = gradient * scales
         return loss
 
     optimizer.step(objective)

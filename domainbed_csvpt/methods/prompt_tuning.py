@@ -2,23 +2,26 @@
 
 import copy
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
-from pydantic import Field
+from pydantic import Field, model_validator
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..backbones import Backbone
+from ..config import MOST_PROMPTS
+from ..errors import InputError
 from ..model.adapters import AttentionChanges
 from ..model.classifier import Classifier
 from ..model.heads import CosineHead
-from ..model.patching import VARIANTS, PromptShape, Variant
+from ..model.patching import VARIANTS, PromptShape, Variant, check_layers
 from ..model.words import HeadSettings, class_words, starts_from_text, text_head
 from . import visual_rounds
 from .averaging import exponential_share, run_share
 from .base import Method, Minibatches, joined
 from .class_means import ClassMeans
+from .rounds import Steps
 
 _GATE_LR_SCALE = 10  # it has the whole way from 0 to 1 to go
 # A cosine head that starts from text is worth staying near. One from a few images is not.
@@ -26,29 +29,57 @@ _HEAD_LR_SCALE = {"text": 0.1, "means": 3.0}
 
 
 class PromptSettings(PromptShape, HeadSettings):
-    parts = ("head", "head_start", "gate", "averaging", "lora_rank")
+    parts = ("head", "head_start", "gate", "averaging", "lora_rank", "prompt_layers", "blend")
 
+    n_prompts: int = Field(default=10, ge=0, le=MOST_PROMPTS)
+    views: int = Field(default=0, ge=0, le=MOST_PROMPTS)
+    blend: float = Field(default=0.0, ge=0, lt=1)
     generator_lr_scale: float = Field(default=0.1, ge=0)
     head_lr_scale: float | None = Field(default=None, ge=0)
     gate: bool = False
     averaging: bool = False
     averaging_delay: int = Field(default=100, ge=0)
-    lora_rank: int = Field(default=0, ge=0)
+    lora_rank: int = Field(default=0, ge=0, le=MOST_PROMPTS)
     lora_lr_scale: float = Field(default=0.2, ge=0)
+
+    @model_validator(mode="after")
+    def _trains_something(self) -> Self:
+        if not (self.n_prompts or self.lora_rank):
+            raise ValueError("setting n_prompts is 0, which takes low-rank updates: set lora_rank")
+        return self
 
 
 class _PromptTuning(Method):
-    """`model` is evaluated and stored. With averaging, the steps are taken on `live`."""
+    """`model` is evaluated and stored. With averaging or a blend, the steps are taken on `live`."""
 
     Settings = PromptSettings
     needs = "vit"
-    federated = visual_rounds.STEPS
+    federated: ClassVar[Steps | None] = visual_rounds.STEPS
     variant: ClassVar[Variant]
 
     def __init__(self, backbone: Backbone, classes: Sequence[str], settings: Any) -> None:
         super().__init__(backbone, classes, settings)
         self.means = ClassMeans(settings.total_steps)
         self.steps_before = self.steps_taken = 0  # without a gradient, and with one
+        self.start: list[Tensor] = []  # what a blend leans to
+
+    @classmethod
+    def first_trained_block(cls, backbone: Backbone, settings: Any) -> int:
+        return cls.variant.placement(backbone.vit, settings.prompt_layers).blocks.start
+
+    @classmethod
+    def check(cls, backbone: Backbone, classes: Sequence[str], settings: Any) -> None:
+        super().check(backbone, classes, settings)
+        if settings.prompt_layers != cls.defaults.get(
+            "prompt_layers"
+        ):  # a default takes what there is
+            check_layers(backbone.vit, settings.prompt_layers)
+        stores = cls.first_trained_block(backbone, settings) and not settings.reference
+        if settings.views and not (stores and settings.data_augmentation):
+            raise InputError(
+                "setting views stores augmented activations: it needs data_augmentation=true, a "
+                "deep variant with fewer prompt_layers than blocks, and reference=false"
+            )
 
     @classmethod
     def reads_text(cls, backbone: Backbone, classes: Sequence[str], settings: Any) -> bool:
@@ -64,7 +95,8 @@ class _PromptTuning(Method):
     def ignores(cls, values: Mapping[str, Any]) -> set[str]:
         reads_text = values["head"] == "cosine" and values["head_start"] != "means"
         heeded = {
-            "generator_lr_scale": cls.variant.specific,
+            "generator_lr_scale": cls.variant.specific and values["n_prompts"],
+            "prompt_layers": cls.variant.deep,
             "lora_lr_scale": values["lora_rank"],
             "averaging_delay": values["averaging"],
             "head_start": values["head"] == "cosine",
@@ -73,20 +105,30 @@ class _PromptTuning(Method):
         return {key for key, is_heeded in heeded.items() if not is_heeded}
 
     def trained_parameters(self) -> list[nn.Parameter]:
-        averages = set(self.model.parameters() if self.settings.averaging else ())
+        averages = set(self.model.parameters() if self._has_two_models else ())
         return [p for p in super().trained_parameters() if p not in averages]
 
     @property
     def idle_state(self) -> tuple[str, ...]:
         """What these settings never read. The oldest checkpoints lack it."""
         has_parts = self.settings.averaging or self.settings.head == "cosine"
-        return () if has_parts else ("means", "steps_before", "steps_taken")
+        idle = () if self.settings.blend else ("start",)
+        return idle if has_parts else (*idle, "means", "steps_before", "steps_taken")
+
+    @property
+    def _has_two_models(self) -> bool:
+        return bool(self.settings.averaging or self.settings.blend)
 
     def make_model(self, classes: Sequence[str]) -> Classifier:
-        backbone, settings, changes = self.backbone, self.settings, None
-        prompts = self.variant.new_prompts(backbone.vit, settings.n_prompts, settings.prompt_init)
-        if settings.gate or settings.lora_rank:
-            changes = AttentionChanges(backbone.vit, gate=settings.gate, rank=settings.lora_rank)
+        backbone, settings, prompts, changes = self.backbone, self.settings, None, None
+        if settings.n_prompts:
+            shape = settings.n_prompts, settings.prompt_init, settings.prompt_layers
+            prompts = self.variant.new_prompts(backbone.vit, *shape)
+        if (gate := settings.gate and prompts is not None) or settings.lora_rank:
+            first = self.first_trained_block(backbone, settings)
+            changes = AttentionChanges(
+                backbone.vit, gate=gate, rank=settings.lora_rank, first=first
+            )
         head = self.make_head(backbone.n_features, len(classes))
         return Classifier(backbone, classes, settings, head, prompts, changes)
 
@@ -96,7 +138,7 @@ class _PromptTuning(Method):
         return super().make_head(n_features, n_classes)
 
     def trained_model(self) -> Classifier:
-        if not self.settings.averaging:
+        if not self._has_two_models:
             return self.model
         if "live" not in self._modules:
             self.live = copy.deepcopy(self.model, {id(self.backbone): self.backbone})
@@ -129,15 +171,16 @@ class _PromptTuning(Method):
 
     def begin(self) -> None:
         if not isinstance(head := self.trained_model().head, CosineHead):
-            return
-        if starts_from_text(self.backbone, self.model.classes, self.settings):
+            self.mark_start()
+        elif starts_from_text(self.backbone, self.model.classes, self.settings):
             head.start(*text_head(self.backbone, self.model.classes, self.settings))
-            self._average(1)
+            self.mark_start()
         else:
             self.means.gathering = True
 
     def losses(self, x: Tensor, y: Tensor) -> dict[str, Tensor]:
-        return {"loss": F.cross_entropy(self.trained_model()(x), y)}
+        live = self.trained_model()
+        return {"loss": F.cross_entropy(live.head(live.encode(x)), y)}
 
     def update(self, minibatches: Minibatches, unlabeled: object = None) -> dict[str, Tensor]:
         if self.means.gathering:
@@ -148,8 +191,8 @@ class _PromptTuning(Method):
         if changes is not None and changes.gate is not None:
             changes.gate.data.clamp_(0, 1)
         if not self.settings.averaging:
-            return losses
-        if self.settings.total_steps is None:
+            self._average(1)
+        elif self.settings.total_steps is None:
             self._average(exponential_share(self.steps_taken))
         else:
             last = self.settings.total_steps - self.steps_before
@@ -161,18 +204,35 @@ class _PromptTuning(Method):
     def _start_head(self, x: Tensor, y: Tensor) -> dict[str, Tensor]:
         live = self.trained_model()
         assert isinstance(live.head, CosineHead)
-        features = live.features(x)
+        features = live.encode(x)
         loss = F.cross_entropy(live.head(features), y)
         self.means.add(features, y, live.head)
         self.steps_before += 1
-        self._average(1)
+        self.mark_start()
         return {"loss": loss}
+
+    def skip_start(self) -> None:
+        self.means.gathering = False
+        self.mark_start()
+
+    def mark_start(self) -> None:
+        """The model as it is now is where training begins."""
+        if self.settings.blend:
+            self.start = [tensor.detach().clone() for tensor in _tensors(self.live)]
+        self._average(1)
 
     @torch.no_grad()
     def _average(self, share: float) -> None:
-        if self.settings.averaging:
-            mean, live = ([*m.parameters(), *m.buffers()] for m in (self.model, self.live))
-            torch._foreach_lerp_(mean, live, share)
+        if not self._has_two_models:
+            return
+        live = _tensors(self.live)
+        if self.settings.blend:
+            down = getattr(self.live.attention, "down", None)  # `up` alone scales an update
+            live = [
+                now if now is down else torch.lerp(now, start.to(now.device), self.settings.blend)
+                for now, start in zip(live, self.start, strict=True)
+            ]
+        torch._foreach_lerp_(_tensors(self.model), live, share)
 
 
 class CSVPT(_PromptTuning):
@@ -199,6 +259,10 @@ class VPTShallow(_PromptTuning):
 
 class SVPTShallow(_PromptTuning):
     variant = VARIANTS["SVPTShallow"]
+
+
+def _tensors(model: nn.Module) -> list[Tensor]:
+    return [*model.parameters(), *model.buffers()]
 
 
 def _without_live(_: nn.Module, state: dict[str, Tensor], prefix: str, __: object) -> None:

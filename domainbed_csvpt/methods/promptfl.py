@@ -9,6 +9,7 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn import functional as F
 
+from ..config import MOST_PROMPTS
 from ..data.feeds import Batch
 from ..hardware import resolve_precision
 from ..model.heads import CosineHead
@@ -71,7 +72,7 @@ def descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> Tensor:
 
 
 class ContextSettings(WordSettings):
-    n_context: int = Field(default=16, gt=0)
+    n_context: int = Field(default=16, gt=0, le=MOST_PROMPTS)
 
 
 class PromptFL(Method):

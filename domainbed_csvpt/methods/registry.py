@@ -14,7 +14,7 @@ from .search import extremes
 
 _BUILT_IN = (
     *("prompt_tuning", "linear_probe", "logistic_probe", "miro", "zero_shot", "csvpt_plus"),
-    *("diprompt", "promptfl", "fedclip"),
+    *("csvpt_fast", "diprompt", "promptfl", "fedclip"),
 )
 # `fit` and sweep files take these beside the settings.
 _RESERVED = {*RECORD_KEYS, "algorithm", "checkpoint_freq", "data", "out", "seed", "steps"}

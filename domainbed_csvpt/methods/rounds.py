@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..backbones import Backbone, load_text_tower, shared_backbone
 from ..backbones.text_tower import TextTower
-from ..config import Settings
+from ..config import MOST_PROMPTS, Settings
 from ..data.feeds import Batch
 from ..hardware import default_device
 from ..model.words import check_distinct, class_words
@@ -26,7 +26,7 @@ class ClientSettings(Settings):
     n_clients: int = Field(default=20, gt=0)
     clients_per_round: int = Field(default=5, gt=0)
     client_split: Literal["one-domain", "mixed", "equal-classes"] = "one-domain"
-    local_epochs: int = Field(default=1, gt=0)
+    local_epochs: int = Field(default=1, gt=0, le=MOST_PROMPTS)
 
 
 @dataclass

@@ -30,7 +30,8 @@ def configure(method: type[Method], values: Mapping[str, Any], *, federated: boo
     for key in sorted(values.keys() - model.model_fields.keys()):
         if key not in owners:
             raise InputError(unknown("setting", key, owners))
-        other = parse_as(owners[key], {key: values[key]})
+        beside = {k: v for k, v in values.items() if owners.get(k) is owners[key]}
+        other = parse_as(owners[key], beside)
         if key not in owners[key].parts:
             unused[key] = other.recorded()[key]
     given = {key: values[key] for key in values if key in model.model_fields}

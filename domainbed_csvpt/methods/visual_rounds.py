@@ -14,6 +14,8 @@ from .rounds import SERVER_ONLY, Local, Steps, Task, Tensors, Update, on_cpu, si
 
 def complete(task: Task, given: Mapping[str, Any], sources: Sequence[str]) -> dict[str, Any]:
     settings = task.settings
+    if settings.blend:
+        raise InputError("setting blend is not offered in federated training: leave it out")
     if settings.head == "linear" or starts_from_text(task.backbone, task.classes, settings):
         return {}
     if "head" in given or settings.head_start == "means":

@@ -13,21 +13,25 @@ from ..backbones.vit import ViT
 
 
 class AttentionChanges(nn.Module):
-    """For each layer: `gate`, from 0 (the prompts go unseen) to 1 (the paper's attention), and
-    `up` @ `down`, which is added to the joined q, k and v weights. All start with no effect.
+    """From block `first` on: `gate`, from 0 (the prompts go unseen) to 1 (the paper's attention),
+    and `up` @ `down`, which is added to the joined q, k and v weights. All start with no effect.
     """
 
-    def __init__(self, vit: ViT, *, gate: bool, rank: int) -> None:
+    not_saved = ("first",)
+
+    def __init__(self, vit: ViT, *, gate: bool, rank: int, first: int = 0) -> None:
         super().__init__()
-        depth, width, bound = len(vit.blocks), vit.width, 1 / math.sqrt(vit.width)
-        self.tokens = vit.tokens
+        depth, width, bound = len(vit.blocks) - first, vit.width, 1 / math.sqrt(vit.width)
+        self.tokens, self.first = vit.tokens, first
         self.gate = nn.Parameter(torch.zeros(depth)) if gate else None
         self.down = self.up = None
         if rank:
             self.down = nn.Parameter(torch.empty(depth, rank, width).uniform_(-bound, bound))
             self.up = nn.Parameter(torch.zeros(depth, 3 * width, rank))
 
-    def forward(self, layer: int) -> Changes:
+    def forward(self, block: int) -> Changes:
+        if (layer := block - self.first) < 0:
+            return Changes()
         gate, down, up = (None if x is None else x[layer] for x in (self.gate, self.down, self.up))
         return Changes(gate, self.tokens, down, up, merged=not self.training)
 
@@ -35,7 +39,9 @@ class AttentionChanges(nn.Module):
     def merge_into(self, vit: ViT) -> None:
         """Give a replica's blocks new weights, with the low-rank updates in them."""
         if self.up is not None and self.down is not None:
-            for block, update in zip(vit.blocks, (self.up @ self.down).cpu(), strict=True):
+            for block, update in zip(
+                vit.blocks[self.first :], (self.up @ self.down).cpu(), strict=True
+            ):
                 places = vit.qkv_places(block)
                 for (owner, name), rows in zip(places, update.chunk(len(places)), strict=True):
                     weight = getattr(owner, name)
@@ -43,7 +49,7 @@ class AttentionChanges(nn.Module):
 
     def hook(self, vit: ViT) -> None:
         """The reference: have a replica's own attention modules compute the same."""
-        for layer, block in enumerate(vit.blocks):
+        for layer, block in enumerate(vit.blocks[self.first :], self.first):
             for number, place in enumerate(vit.qkv_places(block) if self.up is not None else ()):
                 update = _Updated(partial(self, layer), first_row=number * vit.width)
                 register_parametrization(*place, update, unsafe=True)

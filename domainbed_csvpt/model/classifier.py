@@ -51,7 +51,7 @@ class Classifier(nn.Module):
                 "images must be floats of shape [batch, 3, height, width], "
                 f"not {images.dtype} of shape {list(images.shape)}"
             )
-        return self._encode(images)
+        return self.encode(images)
 
     def _trained_backbone(self) -> Backbone:
         """The backbone that the prompts and the head work with."""
@@ -68,7 +68,8 @@ class Classifier(nn.Module):
         merged.attention.down = merged.attention.up = None
         return merged
 
-    def _encode(self, images: Tensor) -> Tensor:
+    def encode(self, images: Tensor) -> Tensor:
+        """`features`, of images or of the first trained block's input."""
         like, encoder = next(self.parameters()), self._encoder
         if encoder is None or (encoder.device, encoder.dtype) != (like.device, like.dtype):
             with torch.inference_mode(False):  # it may be used for training later
@@ -96,5 +97,5 @@ class TunedClassifier(Classifier):
     def _trained_backbone(self) -> Backbone:
         return replace(self._backbone, model=self.tower.vit)
 
-    def _encode(self, images: Tensor) -> Tensor:
+    def encode(self, images: Tensor) -> Tensor:
         return self.tower(images)

@@ -3,6 +3,7 @@
 import os
 import shutil
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +14,10 @@ from ..backbones.block import Block, Changes
 from ..backbones.families import inspect_vit
 from ..backbones.vit import ViT
 from ..config import EVAL_BATCH_SIZE, Settings
+from ..display import notify
+from ..errors import RunError, describe, is_out_of_memory
 from ..hardware import DTYPES, resolve_precision, run_in
+from ..swapping import swapped
 from .adapters import AttentionChanges
 from .patching import PromptHooks
 from .prompts import Prompts
@@ -23,6 +27,15 @@ IMAGENET_STD = (0.229, 0.224, 0.225)
 
 # The least training work, in floating-point operations, that repays compiling.
 _WORTH_COMPILING = {"cuda": 3e15, "cpu": 1e15}
+
+
+@dataclass
+class Cut:
+    """Has the library's own forward pass begin or end at a block, whatever else it does."""
+
+    block: int = 0
+    tokens: Tensor | None = None  # that block's input
+    ends: bool = False  # they are wanted; else, if there are any, they are given
 
 
 class FastLayer(nn.Module):
@@ -35,15 +48,25 @@ class FastLayer(nn.Module):
         prompts: Prompts | None,
         changes: AttentionChanges | None,
         dtype: torch.dtype,
+        cut: Cut,
     ) -> None:
         super().__init__()
-        updated = changes is not None and changes.up is not None
+        self.cut = cut
+        updated = changes is not None and changes(layer).up is not None
         self.block = Block(vit.parts(vit.blocks[layer]), dtype, updated=updated)
         self.layer, self.prompts, self.changes = layer, prompts, changes
         self.tokens, self.is_last = vit.tokens, layer == len(vit.blocks) - 1
         self.class_token_only = self.is_last and vit.pools_class_token
 
     def forward(self, x: Tensor, rope: Tensor | None = None, **no_masks: object) -> Tensor:
+        cut = self.cut
+        if cut.ends and self.layer >= cut.block:
+            cut.tokens = x
+            return x
+        if not cut.ends and cut.tokens is not None and self.layer <= cut.block:
+            if self.layer < cut.block:
+                return x
+            x = cut.tokens
         x = x.to(torch.promote_types(x.dtype, torch.float32))  # the residual sum stays precise
         passing = None
         if self.prompts is not None and self.layer in self.prompts.placement.blocks:
@@ -60,9 +83,10 @@ def use_fast_layers(
     prompts: Prompts | None,
     changes: AttentionChanges | None,
     dtype: torch.dtype,
+    cut: Cut,
 ) -> list[FastLayer]:
     vit = inspect_vit(replica)
-    layers = [FastLayer(vit, i, prompts, changes, dtype) for i in range(len(vit.blocks))]
+    layers = [FastLayer(vit, i, prompts, changes, dtype, cut) for i in range(len(vit.blocks))]
     for i, layer in enumerate(layers):
         replica.set_submodule(f"{vit.stack}.{i}", layer)
     return layers
@@ -107,21 +131,28 @@ class Encoder:
         self.device, self.dtype = like.device, like.dtype
         self.precision = resolve_precision(settings.precision, self.device)
         self._adapt = InputAdapter(backbone, self.dtype).to(self.device)
+        self._cut, self._first = Cut(), _first_trained(prompts, changes)
         self._model = backbone.replica().to(self.dtype)
         if backbone.is_vit and not settings.reference:
             working = self.dtype if self.precision == "fp32" else DTYPES[self.precision]
-            use_fast_layers(self._model, prompts, changes, working)
-        elif prompts is not None:
-            PromptHooks(vit := inspect_vit(self._model), prompts)
+            use_fast_layers(self._model, prompts, changes, working, self._cut)
+        elif backbone.is_vit:
+            vit = inspect_vit(self._model)
+            if prompts is not None:
+                PromptHooks(vit, prompts)
             if changes is not None:
                 changes.hook(vit)
         self._model.to(self.device)
         self._compiles = _should_compile(backbone, settings, self.device)
+        self._must_compile = settings.compile is True
         self._compiled: Callable[[Encoder, Tensor], Tensor] | None = None
 
     def __call__(self, images: Tensor, training: bool) -> Tensor:
-        """ImageNet-normalised images, [B, 3, H, W] -> features, [B, F]."""
-        images = self._adapt(images)
+        """ImageNet-normalised images, [B, 3, H, W] -> features, [B, F].
+
+        It also takes the first trained block's input, [B, tokens, width].
+        """
+        images = images if images.ndim == 3 else self._adapt(images)
         # Each batch size is compiled anew, so an evaluation's short last batch is not.
         if not (self._compiles and (training or len(images) == EVAL_BATCH_SIZE)):
             return self._encode(images)
@@ -129,10 +160,38 @@ class Encoder:
             mode = "reduce-overhead" if self.device.type == "cuda" else None  # CUDA graphs
             self._compiled = torch.compile(Encoder._encode, mode=mode, dynamic=False)
         torch.compiler.cudagraph_mark_step_begin()
-        return self._compiled(self, images).clone()  # a graph's next replay reuses its output
+        try:
+            return self._compiled(self, images).clone()  # a graph's next replay reuses its output
+        except torch._dynamo.exc.TorchDynamoException as error:
+            if is_out_of_memory(error):
+                raise
+            cause = f"compiling failed ({describe(error)[:200]})"
+            if self._must_compile:
+                raise RunError(f"{cause}: mend the compiler, or set compile=false") from error
+            notify(f"{cause}, so the run goes on uncompiled")
+            self._compiles = False
+            return self._encode(images)
 
-    def _encode(self, images: Tensor) -> Tensor:
-        return run_in(self.precision, self._model, images)
+    def input_of(self, block: int, images: Tensor) -> Tensor:
+        with swapped(self._cut, "ends", True), swapped(self._cut, "tokens", None):
+            self._cut.block = block
+            run_in(self.precision, self._model, self._adapt(images))
+            assert self._cut.tokens is not None
+            return self._cut.tokens
+
+    def _encode(self, x: Tensor) -> Tensor:
+        self._cut.block, self._cut.tokens = self._first, x if x.ndim == 3 else None
+        # For given tokens, one blank image carries the pass to their block.
+        images = x.new_zeros(1, 3, *self._adapt.size) if x.ndim == 3 else x
+        features = run_in(self.precision, self._model, images)
+        self._cut.tokens = None
+        return features
+
+
+def _first_trained(prompts: Prompts | None, changes: AttentionChanges | None) -> int:
+    if prompts is not None:
+        return prompts.placement.blocks.start
+    return 0 if changes is None else changes.first
 
 
 def _should_compile(backbone: Backbone, settings: Settings, device: torch.device) -> bool:
@@ -150,5 +209,6 @@ def _should_compile(backbone: Backbone, settings: Settings, device: torch.device
         return False  # matrix products take nearly all the time, and it gains nothing
     vit = backbone.vit
     images = (settings.total_steps or 0) * (settings.batch_size or 0) * 3  # usually 3 sources
-    per_image = 48 * len(vit.blocks) * vit.width**2 * vit.tokens  # forward and backward
+    blocks = getattr(settings, "prompt_layers", None) or len(vit.blocks)
+    per_image = 48 * blocks * vit.width**2 * vit.tokens  # forward and backward
     return images * per_image >= _WORTH_COMPILING[device.type]

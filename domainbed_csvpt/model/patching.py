@@ -10,14 +10,15 @@ from torch import Tensor, nn
 
 from ..backbones.families import inspect_vit
 from ..backbones.vit import ViT, fit_rotary
-from ..config import Settings, parse_as, unknown
+from ..config import MOST_PROMPTS, Settings, parse_as, unknown
 from ..errors import InputError
 from .prompts import Placement, PromptInit, Prompts
 
 
 class PromptShape(Settings):
-    n_prompts: int = Field(default=10, gt=0)
+    n_prompts: int = Field(default=10, gt=0, le=MOST_PROMPTS)
     prompt_init: PromptInit = "stable"
+    prompt_layers: int | None = Field(default=None, gt=0)
 
 
 @dataclass(frozen=True)
@@ -26,9 +27,18 @@ class Variant:
     specific: bool
     deep: bool
 
-    def new_prompts(self, vit: ViT, n_prompts: int, init: PromptInit) -> Prompts:
+    def placement(self, vit: ViT, layers: int | None) -> Placement:
+        """A deep variant takes the last `layers` blocks, or all."""
+        depth = len(vit.blocks)
+        if not self.deep:
+            return Placement(range(1), flows_on=True)
+        return Placement(range(max(depth - (layers or depth), 0), depth), flows_on=False)
+
+    def new_prompts(
+        self, vit: ViT, n_prompts: int, init: PromptInit, layers: int | None = None
+    ) -> Prompts:
         prompts = Prompts(
-            Placement(range(len(vit.blocks) if self.deep else 1), flows_on=not self.deep),
+            self.placement(vit, layers),
             n_prompts,
             tokens=vit.tokens,
             width=vit.width,
@@ -37,6 +47,13 @@ class Variant:
         )
         prompts.initialise(init, vit.patch_size)
         return prompts
+
+
+def check_layers(vit: ViT, layers: int | None) -> None:
+    if layers and layers > len(vit.blocks):
+        raise InputError(
+            f"setting prompt_layers is {layers}, but the backbone has {len(vit.blocks)} blocks"
+        )
 
 
 VARIANTS = {
@@ -70,11 +87,13 @@ class PromptHooks:
     def _insert(
         self, layer: int, _block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        if layer < (first := self.prompts.placement.blocks.start):
+            return args, kwargs
         if kwargs.get("rope") is not None:
             kwargs = kwargs | {"rope": fit_rotary(kwargs["rope"], self.prompts.n_prompts)}
         if layer not in self.prompts.placement.blocks:
             return args, kwargs
-        context = args[0][:, : -self.prompts.n_prompts] if layer else args[0]
+        context = args[0][:, : -self.prompts.n_prompts] if layer > first else args[0]
         return (torch.cat([context, self.prompts(context, layer)], dim=1), *args[1:]), kwargs
 
     def _strip(self, _block: nn.Module, _args: tuple[Any, ...], output: Tensor) -> Tensor:
@@ -123,6 +142,7 @@ def add_prompts(
     *,
     n_prompts: int = 10,
     prompt_init: PromptInit = "stable",
+    prompt_layers: int | None = None,
 ) -> PromptPatch:
     """Freeze an open_clip (`model.visual`) or timm ViT, and give it trainable prompts, in place.
 
@@ -130,9 +150,19 @@ def add_prompts(
     """
     if algorithm not in VARIANTS:
         raise InputError(unknown("prompt variant", algorithm, VARIANTS))
-    settings = parse_as(PromptShape, {"n_prompts": n_prompts, "prompt_init": prompt_init})
+    settings = parse_as(
+        PromptShape,
+        {"n_prompts": n_prompts, "prompt_init": prompt_init, "prompt_layers": prompt_layers},
+    )
     vit = inspect_vit(visual)
+    check_layers(vit, prompt_layers)
+    if prompt_layers and not VARIANTS[algorithm].deep:
+        raise InputError(
+            f"{algorithm} prompts the first block alone: prompt_layers needs a deep variant"
+        )
     if any(isinstance(module, Prompts) for module in visual.modules()):
         raise InputError("this model has prompts already: call remove() on the earlier patch")
-    prompts = VARIANTS[algorithm].new_prompts(vit, settings.n_prompts, settings.prompt_init)
+    prompts = VARIANTS[algorithm].new_prompts(
+        vit, settings.n_prompts, settings.prompt_init, prompt_layers
+    )
     return PromptPatch(visual, vit, prompts.to(next(visual.parameters()).device))

@@ -26,6 +26,7 @@ STOCK_NETWORK = "DomainBed's own"
 SHARED = ("backbone", "image_size", "steps", "rounds", "trained_on", "holdout_fraction", "data")
 _ARGUMENTS = {
     "steps": None,
+    "halving": None,
     "checkpoint_freq": None,
     "holdout_fraction": HOLDOUT_FRACTION,
     "uda_holdout_fraction": 0,

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 from ..config import ALGORITHM_KEY, DOMAINS_KEY, SEARCH_KEY, unknown
 from ..data.benchmarks import BENCHMARKS
@@ -26,7 +27,7 @@ _NO_PREDICTIONS = "it lacks predictions, which stock launchers and older release
 # The order of the paper's tables. Other algorithms come first.
 _ORDER = ["ERM", "DANN", "CORAL", "MIRO", "ZeroShot", "LinearProbe", "LogisticProbe"]
 _ORDER += [name + depth for depth in ("Shallow", "") for name in ("VPT", "SVPT", "CSVPT")]
-_ORDER += ["CSVPTPlus", "PromptFL", "FedCLIP", "DiPrompT"]
+_ORDER += ["CSVPTPlus", "CSVPTFast", "PromptFL", "FedCLIP", "DiPrompT"]
 
 
 @dataclass(frozen=True)
@@ -118,7 +119,9 @@ def _description(run: Run) -> dict[str, Any]:
 
 def _domain_names(runs: Sequence[Run], stock_names: Callable[[str], Sequence[str]]) -> list[str]:
     dataset = runs[0].args["dataset"]
-    named = {tuple(run.hparams.get(DOMAINS_KEY, ())) for run in runs} - {()}
+    named = {
+        tuple(normalize("NFC", n) for n in run.hparams.get(DOMAINS_KEY, ())) for run in runs
+    } - {()}
     if len(counts := {run.n_domains for run in runs}) > 1 or len(named) > 1:
         raise InputError(
             f"the runs on {dataset} have unlike domains, so they are of two datasets: "

@@ -1,12 +1,10 @@
 """A report for programs and spreadsheets: a line for each score. Accuracies are fractions."""
 
-import csv
-import io
 import json
 from collections.abc import Iterator
 from typing import Any
 
-from ..display import for_spreadsheet
+from ..display import csv_line, for_spreadsheet
 from .conditions import spell
 from .contents import AVERAGE, Report, stored_step
 
@@ -21,14 +19,13 @@ def as_json(report: Report) -> str:
 
 
 def as_csv(report: Report) -> str:
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
+    rows: list[list[Any]] = []
     paired = ["against", "difference", "difference_low", "difference_high"]
     lines = list(_lines(report))
     most = max([1, *(len(line["paired"]) for line in lines)])
     further = [f"{name}_{number}" for number in range(2, most + 1) for name in paired]
     columns = [report.metric.key if key == "accuracy" else key for key in _COLUMNS]
-    writer.writerow([*columns, *paired, "settings", "steps", "folders", *further])
+    rows.append([*columns, *paired, "settings", "steps", "folders", *further])
     for line in lines:
         cells = [spell(line[key]) if key == "conditions" else line[key] for key in columns]
         # Further comparisons stand at the end, so that the other columns keep their places.
@@ -40,8 +37,8 @@ def as_csv(report: Report) -> str:
         chosen = [(spell(c["searched"]), str(c["step"]), c["folder"]) for c in line["chosen"]]
         cells += [" | ".join(choice[i] for choice in chosen) for i in range(3)]
         cells += [cell for more in versus[1:] for cell in more]
-        writer.writerow([for_spreadsheet(c) if isinstance(c, str) else c for c in cells])
-    return text.getvalue()
+        rows.append([for_spreadsheet(c) if isinstance(c, str) else c for c in cells])
+    return "".join(csv_line(row) + "\n" for row in rows)
 
 
 def _lines(report: Report) -> Iterator[dict[str, Any]]:

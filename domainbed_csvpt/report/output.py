@@ -61,6 +61,8 @@ def print_report(
         if tensorboard is not None and not report.rows:
             return  # the runs are under way
         cause = f"finished runs that {' or '.join(rules) or 'any'} selection can score"
+        if any(run.stopped_by for row in report.rows for run in row.runs):
+            cause += ": runs that were stopped early lack their last step"
         if report.rows and report.metric.from_predictions:
             cause = f"finished runs with the predictions that {metric} takes: they lack them"
         raise InputError(f"{' and '.join(map(str, sweeps))}: no {cause}")

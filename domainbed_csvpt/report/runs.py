@@ -13,8 +13,10 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from ..config import DOMAINS_KEY
+from ..data.listing import check_depth
 from ..errors import InputError
 from ..runs.folder import DONE, RECORDS, Record
+from ..runs.records import STOPPED_KEY
 from ..sweep.jobs import Job, is_job
 
 
@@ -50,6 +52,10 @@ class Run:
     @property
     def is_federated(self) -> bool:
         return "rounds" in self.args
+
+    @property
+    def stopped_by(self) -> str | None:
+        return self.records[-1].get(STOPPED_KEY)
 
     @property
     def scored_domains(self) -> list[int]:
@@ -99,6 +105,7 @@ def _run_folders(sweep: Path, seen: set[str]) -> Iterator[Path]:
             folders.clear()
             continue
         seen.add(real)
+        check_depth(parent, len(Path(parent).parts) - len(sweep.parts))
         folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
         if is_job(Path(parent)) or (not folders and {"err.txt", DONE} & set(files)):
             yield Path(parent)
@@ -145,7 +152,7 @@ def _check(run: Run) -> None:
     tests, steps = run.args["test_envs"], [record["step"] for record in run.records]
     if steps != sorted(set(steps)):
         raise _Unusable(f"damaged: {RECORDS} holds the records of more than one run")
-    if steps[-1] + 1 < (run.args.get("steps") or 0):
+    if steps[-1] + 1 < (run.args.get("steps") or 0) and not run.stopped_by:
         raise _Unusable(f"half-written: its records end at step {steps[-1]} of {run.args['steps']}")
     if not (tests or run.is_federated) or not set(tests) < set(range(run.n_domains)):
         raise _Unusable(f"no score: its test_envs are {tests}, with {run.n_domains} domains")

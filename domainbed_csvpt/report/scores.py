@@ -15,7 +15,7 @@ from .conditions import IGNORED, SHARED, conditions_of, differing, spell
 from .metrics import ACCURACY, Metric
 from .published import Published, has_the_papers_data, published
 from .runs import LeftOut, Run
-from .selection import Choice, choose
+from .selection import NEEDS_WHOLE_RUNS, Choice, choose
 
 
 @dataclass(eq=False)
@@ -122,7 +122,8 @@ def score_rows(
             and row.conditions["trained_on"] is None
             and all(has_the_papers_data(r) for t in trials[name].values() for r in t)
         }
-        for rule in rules:
+        stopped = any(run.stopped_by for run in row.runs)
+        for rule in (rule for rule in rules if not (stopped and rule in NEEDS_WHOLE_RUNS)):
             about = row.conditions["backbone"], rule, row.algorithm
             for name, count in domains.items():
                 for test in range(count):

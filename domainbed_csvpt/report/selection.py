@@ -57,6 +57,7 @@ RULES: dict[str, Rule] = {
     "leave-one-out": _leave_one_out,
     SEEN: _oracle,
 }
+NEEDS_WHOLE_RUNS = ("oracle", "leave-one-out")
 MEANINGS = {
     "training-domain": "the best checkpoint on the source domains' held-out images",
     "test-domain": "the best checkpoint on the test domain's held-out images, as in the paper",

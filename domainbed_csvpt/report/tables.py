@@ -15,7 +15,7 @@ from .contents import AVERAGE, Report, stored_step
 from .published import is_partial_benchmark
 from .runs import Run
 from .scores import Difference, Row, Score, combined
-from .selection import MEANINGS
+from .selection import MEANINGS, NEEDS_WHOLE_RUNS
 
 MISSING = "X"
 _UNKNOWN = "-"
@@ -183,7 +183,7 @@ def _accuracies(report: Report, rule: str, columns: list[Column], title: str) ->
     notes = [f"Selection takes {MEANINGS[rule]}."]
     if scored:
         notes.append(setup_note(report, columns[-1][1]))
-        notes += _pinned(scored, columns[-1][1])
+        notes += _caveats(scored, columns[-1][1])
     if papers:
         notes.append(f"Published: {'; '.join(sorted(papers))}.")
     return Table(title, header, rows, [note for note in notes if note], best=best)
@@ -215,15 +215,23 @@ def _source_by_target(report: Report, rule: str, columns: list[Column], title: s
     if rows:
         notes += [
             setup_note(report, dataset),
-            *_pinned([r for g in groups.values() for r in g], dataset),
+            *_caveats([r for g in groups.values() for r in g], dataset),
         ]
     header = ["algorithm", "source", *(name for name, *_ in columns)]
     return Table(title, header, rows, [note for note in notes if note], names=2)
 
 
-def _pinned(rows: Collection[Row], dataset: str | None) -> list[str]:
+def _caveats(rows: Collection[Row], dataset: str | None) -> list[str]:
+    stopped = [
+        f"{row} was stopped early, by {' and '.join(sorted(reasons))}, so "
+        f"{' and '.join(NEEDS_WHOLE_RUNS)} selection are withheld."
+        for row in rows
+        if (reasons := {run.stopped_by for run in row.runs if run.stopped_by})
+    ]
     runs = (run for row in rows for run in row.runs)
-    return pinned_notes(run.args for run in runs if dataset in (None, run.args["dataset"]))
+    return stopped + pinned_notes(
+        run.args for run in runs if dataset in (None, run.args["dataset"])
+    )
 
 
 def _shown(score: Score) -> float:

@@ -50,7 +50,7 @@ def export_onnx(run: Path, out: Path) -> tuple[Classifier, float]:
             (images[:2],),
             input_names=["images"],
             output_names=["logits"],
-            dynamic_shapes=({0: torch.export.Dim("batch")},),
+            dynamic_shapes=({0: torch.export.Dim("batch", max=2**20)},),
             opset_version=_OPSET,
             dynamo=True,
             verbose=False,
@@ -65,6 +65,8 @@ def export_onnx(run: Path, out: Path) -> tuple[Classifier, float]:
         "algorithm": algorithm,
         "input": "RGB from 0 to 1, resized to a square with Pillow's bilinear filter, no crop",
     }
+    if model._settings.bit_depth:
+        metadata["bit_depth"] = str(model._settings.bit_depth)
     onnx.helper.set_model_props(proto, metadata)
     content = proto.SerializeToString()
     session = runtime.InferenceSession(content, providers=["CPUExecutionProvider"])

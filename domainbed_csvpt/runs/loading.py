@@ -6,8 +6,6 @@ from typing import Any
 
 import torch
 from pydantic import BaseModel, ValidationError
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor
 
 from ..backbones import stored_backbone
@@ -24,7 +22,7 @@ from ..methods.registry import all_methods, methods
 from ..methods.rounds import for_prediction
 from ..methods.settings import configure
 from ..model.classifier import Classifier
-from .folder import DESCRIPTION, STOCK_MODEL, TENSORS, check_format, read_torch_file
+from .folder import DESCRIPTION, STOCK_MODEL, TENSORS, RunFolder, check_format, read_torch_file
 
 
 class _Versioned(BaseModel):
@@ -92,11 +90,9 @@ def _read_run(folder: Path) -> tuple[_Description, dict[str, Tensor]]:
     try:
         text = read_text(path)
         check_format(_Versioned.model_validate_json(text).format, path)
-        return _Description.model_validate_json(text), load_file(folder / TENSORS)
+        return _Description.model_validate_json(text), RunFolder(folder).read_tensors()
     except ValidationError as error:
-        raise _damaged(path, error) from error
-    except (SafetensorError, FileNotFoundError) as error:
-        raise InputError(f"{folder / TENSORS} is missing or damaged: {error}") from error
+        raise InputError(f"{_damaged(path, error)}: {RunFolder(folder).remedy()}") from error
 
 
 def _read_stock(path: Path) -> tuple[_Description, dict[str, Tensor]]:

@@ -1,6 +1,7 @@
 """A run's records: which is the best, and whether a stored run is the one that is asked for."""
 
 import json
+import math
 import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
@@ -16,8 +17,9 @@ from ..methods.base import Method
 from ..methods.registry import all_methods
 from ..methods.settings import configure
 from .costs import Meter, write_costs
-from .folder import CHECKPOINT, Record, RunFolder
+from .folder import CHECKPOINT, STOPPED_KEY, Record, RunFolder
 from .predictions import PREDICTIONS, Predictions, flattened
+from .soundness import finished_records
 
 # Folders may move, the backbone's too: the weights' fingerprint is compared instead.
 _FREE = {"output_dir", "data_dir", "backbone", "pinned", "asked_envs", DOMAINS_KEY, REVISION_KEY}
@@ -55,6 +57,18 @@ class History:
             self.best = {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
             self.predictions = flattened(scored)
         return record
+
+    def reason_to_stop(self) -> str | None:
+        if not self.records:
+            return None
+        since_best = len(self.records) - 1 - self.records.index(select(self.records))
+        if since_best >= (self.header["hparams"].get("patience") or math.inf):
+            return "patience"
+        return "halving" if self.run.is_halved else None
+
+    def mark_stopped(self) -> None:
+        self.records[-1][STOPPED_KEY] = self.reason_to_stop()
+        self.run.write_records(self.records)
 
     def save(self, state: dict[str, Any]) -> None:
         own = {"predictions": self.predictions, "costs": self._meter.read()}
@@ -131,7 +145,7 @@ def check_same_run(record: Record, header: Record, run: RunFolder) -> None:
 def is_finished(run: RunFolder, header: Record) -> bool:
     """Also refuses a folder that holds what another run left."""
     if run.is_done:
-        check_same_run(run.read_records()[0], header, run)
+        check_same_run(finished_records(run)[0], header, run)
     else:
         run.refuse_foreign()
     return run.is_done

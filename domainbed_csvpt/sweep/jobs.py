@@ -25,6 +25,7 @@ class Job(BaseModel):
     directory: str  # where the sweep was launched, which its relative paths start from
     dataset_folder: str | None = None  # where the dataset is a folder that the user named
     data_digest: str | None = None  # of the images that `csvpt sweep` planned it on
+    rungs: list[int] = []  # the steps at which halving judges it
 
     @property
     def folder(self) -> Path:
@@ -39,7 +40,7 @@ class Job(BaseModel):
         """Its `--hparams`."""
         try:
             return dict(json.loads(self.args.get("hparams") or "{}"))
-        except (ValueError, TypeError) as error:
+        except (ValueError, TypeError, RecursionError) as error:
             raise InputError(
                 f"--hparams {self.args['hparams']} is no JSON object: {error}"
             ) from error
@@ -65,7 +66,10 @@ class Job(BaseModel):
                 "remove its folder, and launch the sweep again"
             ) from None
         except ValidationError as error:
-            raise InputError(f"{path} is damaged: {error.errors()[0]['msg']}") from error
+            raise InputError(
+                f"{path} is damaged: {error.errors()[0]['msg']}: "
+                "remove its folder, and launch the sweep again"
+            ) from error
         check_format(job.format, path)
         return job
 

@@ -1,6 +1,7 @@
 """Puts planned jobs into a sweep folder that may hold some of them, never beside unlike ones."""
 
 import json
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -14,7 +15,15 @@ from ..runs.folder import RECORDS, RunFolder
 from ..runs.records import refuse_unlike
 from .jobs import JOB_FILE, Job, is_job
 
-_ALIKE = ("steps", "rounds", "checkpoint_freq", "holdout_fraction", "task", "uda_holdout_fraction")
+_ALIKE = (
+    "steps",
+    "rounds",
+    "halving",
+    "checkpoint_freq",
+    "holdout_fraction",
+    "task",
+    "uda_holdout_fraction",
+)
 
 
 def place(jobs: Sequence[Job]) -> list[Job]:
@@ -24,15 +33,18 @@ def place(jobs: Sequence[Job]) -> list[Job]:
     spelt otherwise would run twice.
     """
     begun: dict[str, Path] = {}
-    for point in dict.fromkeys(job.folder.parent for job in jobs):
-        planned = [job for job in jobs if job.folder.parent == point]
+    points: dict[Path, dict[tuple[str, str], Job]] = defaultdict(dict)
+    for job in jobs:  # the jobs of one algorithm and dataset are alike
+        points[job.folder.parent].setdefault((job.args["algorithm"], job.args["dataset"]), job)
+    for point, kinds in points.items():
+        planned = list(kinds.values())
         for folder in sorted(filter(is_job, point.glob("*"))):
             if (earlier := _earlier_job(folder)) is not None:
                 _refuse_unlike(earlier, planned, folder)
                 begun[_identity(earlier)] = folder
     placed = []
     for job in jobs:
-        folder = begun.get(_identity(job), job.folder)
+        folder = begun.get(_identity(job), job.folder) if begun else job.folder
         moved = {} if folder == job.folder else {"output_dir": str(folder)}
         placed.append(job.model_copy(update={"args": job.args | moved}))
     return placed

@@ -32,7 +32,8 @@ class ProgressWriter:
 class Progress:
     """The runner's side. The time left takes all jobs to be equally long."""
 
-    def __init__(self, folders: Sequence[str]) -> None:
+    def __init__(self, folders: Sequence[str], *, pausing: bool = False) -> None:
+        self._state = "at the next halving" if pausing else "done"
         self._total, self._shown = len(folders), time.monotonic()
         self._bar = tqdm(
             desc=self._status(self._total, 0),
@@ -54,7 +55,7 @@ class Progress:
         self._bar.close()
 
     def _status(self, left: int, failed: int) -> str:
-        return f"{self._total - left - failed}/{self._total} jobs done, {failed} failed"
+        return f"{self._total - left - failed}/{self._total} jobs {self._state}, {failed} failed"
 
 
 def _begun(folders: Sequence[str]) -> float:

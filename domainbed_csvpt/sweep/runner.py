@@ -2,7 +2,7 @@
 
 import shlex
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 
@@ -10,10 +10,11 @@ from ..config import unknown
 from ..errors import InputError, RunError
 from ..methods.registry import registered
 from ..runs.folder import RunFolder
-from . import placing
+from ..runs.soundness import finished_records
+from . import halving, placing
 from .attempt import find_kind
 from .engines import local, on_ray, on_slurm
-from .engines.base import EngineStarter, Outcome, Task
+from .engines.base import Engine, EngineStarter, Outcome, Task
 from .jobs import Job
 from .progress import Progress
 from .spec import SweepFile
@@ -67,16 +68,28 @@ def run_jobs(folders: Sequence[Path], launcher: str) -> None:
     jobs: dict[str, Job] = {}
     failures: list[Outcome] = []
     for folder in folders:
-        if not RunFolder(folder).is_done:
-            try:
-                jobs[str(folder)] = Job.read(folder)
-            except InputError as error:
+        try:
+            jobs[str(folder)] = Job.read(folder)
+        except InputError as error:
+            if not RunFolder(folder).is_done:
                 failures.append(Outcome(str(folder), "failed", str(error)))
+    for name in [name for name in jobs if RunFolder(Path(name)).is_done]:
+        try:
+            finished_records(RunFolder(Path(name)))
+        except InputError as error:
+            failures.append(Outcome(name, "failed", str(error)))
+    sound = jobs.keys() - {failure.folder for failure in failures}
+    left = {folder: job for folder, job in jobs.items() if not RunFolder(Path(folder)).is_done}
     registered()  # the workers inherit the paths of users' files
-    for kind in {job.kind for job in jobs.values()}:
+    for kind in {job.kind for job in left.values()}:
         find_kind(kind)  # the workers inherit the path to DomainBed
-    if jobs:
-        failures += _run(jobs, start)
+    if left:
+        with start() as engine:
+            for rung in range(max(len(job.rungs) for job in left.values())):
+                failures += _run(left, dict(halving.waiting(left, rung)), engine)
+                left = {f: job for f, job in left.items() if f not in {x.folder for x in failures}}
+                halving.halve({f: jobs[f] for f in sound}, rung)
+            failures += _run(left, dict.fromkeys(left), engine)
     if failures:
         lines = [f"{len(failures)} of {len(folders)} jobs failed:"]
         for failure in sorted(failures, key=lambda outcome: outcome.folder):
@@ -85,15 +98,17 @@ def run_jobs(folders: Sequence[Path], launcher: str) -> None:
         raise RunError("\n".join(lines))
 
 
-def _run(jobs: dict[str, Job], start: EngineStarter) -> list[Outcome]:
+def _run(jobs: dict[str, Job], until: Mapping[str, int | None], engine: Engine) -> list[Outcome]:
+    if not until:
+        return []
     # Like jobs follow each other, so that a worker keeps its backbone.
     keys = ("hparams", "dataset", "algorithm")
-    left = sorted(jobs, key=lambda folder: [jobs[folder].args[key] or "" for key in keys])
+    left = sorted(until, key=lambda folder: [jobs[folder].args[key] or "" for key in keys])
     failures: list[Outcome] = []
-    with start() as engine, closing(Progress(left)) as progress:
+    with closing(Progress(left, pausing=any(until.values()))) as progress:
         # Jobs that another runner has are passed over at first, and then waited for.
         for wait in (False, True):
-            for outcomes in engine([Task(folder, wait) for folder in left]):
+            for outcomes in engine([Task(folder, wait, until[folder]) for folder in left]):
                 for outcome in outcomes:
                     if outcome.state != "busy":
                         left.remove(outcome.folder)

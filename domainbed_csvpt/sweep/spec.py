@@ -1,6 +1,8 @@
 """A sweep file, with what `--set` changes in it."""
 
 import json
+import math
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from itertools import product
 from pathlib import Path
@@ -9,7 +11,7 @@ from urllib.parse import quote
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
-from ..config import HOLDOUT_FRACTION, unknown
+from ..config import HOLDOUT_FRACTION, MOST_JOBS, MOST_STEPS, unknown
 from ..data.benchmarks import BENCHMARKS
 from ..errors import InputError
 from ..methods.search import extremes
@@ -20,6 +22,7 @@ Rule = Literal["training-domain", "test-domain", "oracle", "leave-one-out"]
 Protocol = Literal["leave-one-out", "one-source", "seen-domains"]
 Names = Annotated[list[str], Field(min_length=1)]
 Count = Annotated[int, Field(gt=0)]
+Length = Annotated[int, Field(gt=0, le=MOST_STEPS)]
 
 _LISTS = ("datasets", "algorithms", "selection", "test_domains", "protocols")
 _TABLES = ("hparams", "grid", "folders", "search")
@@ -34,6 +37,7 @@ _KEYS_OF_KIND = {
         "holdout_fraction",
         "skip_model_save",
         "search",
+        "halving",
     },
     "federated": {"rounds"},
 }
@@ -50,12 +54,13 @@ class SweepFile(BaseModel):
     test_domains: Names | None = None  # None: each in turn
     n_hparams: Count = 1
     n_trials: Count = 1
-    steps: Count | None = None
-    rounds: Count | None = None
+    steps: Length | None = None
+    rounds: Length | None = None
     protocols: Annotated[list[Protocol], Field(min_length=1)] = ["leave-one-out"]
     checkpoint_freq: Count | None = None
     holdout_fraction: float = Field(default=HOLDOUT_FRACTION, gt=0, lt=1)
     skip_model_save: bool = False
+    halving: bool = False
     hparams: dict[str, Any] = {}
     grid: dict[str, Annotated[list[Any], Field(min_length=1)]] = {}
     folders: dict[str, str] = {}
@@ -84,6 +89,15 @@ class SweepFile(BaseModel):
         if not (folder := data_dir / BENCHMARKS[dataset].folder).is_dir():
             raise InputError(f"there is no folder {folder}")
         return folder
+
+    def check_size(self, test_sets: int) -> None:
+        """`test_sets` is how many ways there are to leave domains out, over all datasets."""
+        sizes = [len(self.algorithms), self.n_trials, self.n_hparams, *map(len, self.grid.values())]
+        if (count := test_sets * math.prod(sizes)) > MOST_JOBS:
+            raise InputError(
+                f"this sweep has {count:,} jobs or more, and the limit is {MOST_JOBS:,}: "
+                "lower n_hparams or n_trials, or shrink the grid"
+            )
 
     def left_out(self, wanted: Collection[int], n_domains: int) -> list[list[int]]:
         """Each job's test domains, by the protocols."""
@@ -151,8 +165,10 @@ def read_sweep_file(path: Path, overrides: Mapping[str, str]) -> SweepFile:
         del content["search"]
     sweep = validate(SweepFile, content, str(path))
     _refuse_other_kinds(sweep, path)
+    sweep.check_size(len(sweep.datasets))
     for key, values in [*sweep.grid.items(), *((key, content.get(key, [])) for key in _LISTS)]:
-        if twice := [value for i, value in enumerate(values) if value in values[:i]]:
+        spelt = Counter(repr(float(v) if type(v) is int else v) for v in values)
+        if twice := [v for v in values if spelt[repr(float(v) if type(v) is int else v)] > 1]:
             raise InputError(f"{path}: {key} has {twice[0]!r} twice")
     return sweep
 
@@ -203,6 +219,8 @@ def _refuse_other_kinds(sweep: SweepFile, path: Path) -> None:
         raise InputError(f'{path}: the protocol seen-domains needs kind = "federated"')
     if "leave-one-out" in sweep.selection and "leave-one-out" not in sweep.protocols:
         raise InputError(f"{path}: leave-one-out selection needs the leave-one-out protocol")
+    if sweep.halving and (lost := sorted({"oracle", "leave-one-out"} & {*sweep.selection})):
+        raise InputError(f"{path}: {lost[0]} selection needs whole runs, which halving cuts short")
     if trains and not sweep.algorithms:
         raise InputError(f'{path}: it needs a line like algorithms = ["NAME"]')
 

@@ -1,7 +1,7 @@
 """Training from a folder of images, without DomainBed."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from ..backbones import load_backbone
 from ..config import CHECKPOINT_FREQ, STEPS
 from ..data.feeds import ImageFeed
 from ..display import notify
+from ..errors import naming_memory
 from ..hardware import default_device
 from ..methods.registry import find_method
 from ..methods.settings import configure
@@ -29,7 +30,7 @@ def fit(
     data: str | os.PathLike[str],
     out: str | os.PathLike[str],
     *,
-    test_domain: str | None = None,
+    test_domain: str | Sequence[str] | None = None,
     algorithm: str = "CSVPT",
     steps: int = STEPS,
     checkpoint_freq: int = CHECKPOINT_FREQ,
@@ -39,30 +40,33 @@ def fit(
     """Train on `data`, write the run folder `out`, and `load` it.
 
     `data` is a folder, `<domain>/<class>/<images>`, or a CSV file of path, label and domain.
-    `test_domain` is scored but never trained on. Further keywords are settings, such as
-    `backbone` and `lr`. Called again with the same arguments, it goes on from its last checkpoint.
+    `test_domain`, a name or a list, is scored but never trained on. Further keywords are settings,
+    such as `lr`. Called again with the same arguments, it goes on from its last checkpoint.
     """
     length = {"steps": steps, "checkpoint_freq": checkpoint_freq}
     fit_folder(Path(data), Path(out), settings, test_domain, algorithm, seed=seed, **length)
     return load(out)
 
 
+@naming_memory()
 def fit_folder(
     source: Path,
     out: Path,
     given: Mapping[str, Any],
-    test_domain: str | None,
+    test_domain: str | Sequence[str] | None,
     algorithm: str,
     **counts: int,
 ) -> RunFolder:
     """`counts` are steps, checkpoint_freq and seed."""
     kind = find_method(algorithm)
     settings = configure(kind, given)
-    data = prepare(source, out, [] if test_domain is None else [test_domain], **counts)
+    data = prepare(
+        source, out, [test_domain] if isinstance(test_domain, str) else test_domain or (), **counts
+    )
     backbone = load_backbone(settings.backbone, settings.image_size)
     settings = backbone.resolve(settings).with_steps(counts["steps"])
     kind.check(backbone, data.classes, settings)
-    data = data.checked(settings.skip_unreadable, settings.batch_size)
+    data = data.checked(settings, settings.batch_size)
     args = data.args(out) | counts | {"algorithm": algorithm}
     header = header_of(settings, backbone, data.classes, data.names, **args)
     plan = Plan.of(header["args"], header["hparams"], as_domainbed=False)

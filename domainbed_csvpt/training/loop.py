@@ -4,19 +4,20 @@ import copy
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from itertools import repeat
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..data.feeds import Feed, ImageFeed
+from ..data.feeds import Feed
 from ..methods.base import Method
 from ..model.classifier import Classifier
 from ..runs.folder import Record, RunFolder
 from ..runs.predictions import Predictions, flattened
 from ..runs.records import History, check_same_images, select
-from .activations import FeatureFeed
+from .activations import with_activations
 from .evaluate import check_finite, predictions
 from .plan import Plan, Schedule
 from .state import capture, capture_random, restore, restore_random
@@ -36,8 +37,10 @@ class Loop:
     ) -> None:
         self.algorithm, self.plan, self.run = algorithm.to(feed.device), plan, run
         self.method = algorithm if isinstance(algorithm, Method) else None
-        if self.method and self.method.takes_features() and isinstance(feed, ImageFeed):
-            feed = FeatureFeed(feed, self.method.backbone, self.method.settings)
+        if method := self.method:
+            feed = with_activations(feed, type(method), method.backbone, method.settings)
+            if method.first_trained_block(method.backbone, method.settings):
+                self.plan = plan = replace(plan, augment_validation=False)  # so that it is stored
         self.feed, self.schedule = feed, Schedule(plan, feed)
         self.history = History(run, header)
         if state := self.history.resume(["data", "algorithm", "random"]):
@@ -58,6 +61,27 @@ class Loop:
         until: int | None = None,
     ) -> bool:
         """Go on to a checkpoint at or after step `until`, or else to the end, and then be True."""
+        if not self._take_steps(on_step, on_checkpoint, until):
+            return False
+        if self.next_step < self.plan.steps:
+            self.history.mark_stopped()
+        trained = [p for p in self.algorithm.parameters() if p.requires_grad]
+        if self.method:
+            trained = self.method.trained_parameters()
+            self.history.store_best(self.method, self.method.settings, self.feed.sizes)
+            if not self.history.predictions:  # an older checkpoint's best came without them
+                self._predict_with_best(self.method.model)
+        self.history.finish(sum(parameter.numel() for parameter in trained))
+        return True
+
+    def _take_steps(
+        self,
+        on_step: Callable[[int], object],
+        on_checkpoint: Callable[[Record], object],
+        until: int | None,
+    ) -> bool:
+        if self.history.reason_to_stop():
+            return True
         values: dict[str, list[Any]] = defaultdict(list)
         began = time.perf_counter()
         check_every = 1 if self.feed.device.type == "cpu" else _STEPS_BETWEEN_CHECKS
@@ -75,15 +99,10 @@ class Loop:
                 values.clear()
                 began = time.perf_counter()
             on_step(step + 1)
+            if not values and self.history.reason_to_stop():
+                break
             if until is not None and until < self.next_step < self.plan.steps:
                 return False
-        trained = [p for p in self.algorithm.parameters() if p.requires_grad]
-        if self.method:
-            trained = self.method.trained_parameters()
-            self.history.store_best(self.method, self.method.settings, self.feed.sizes)
-            if not self.history.predictions:  # an older checkpoint's best came without them
-                self._predict_with_best(self.method.model)
-        self.history.finish(sum(parameter.numel() for parameter in trained))
         return True
 
     def _updates(self, start: int) -> Iterator[Mapping[str, Any]]:

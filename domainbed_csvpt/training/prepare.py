@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..backbones import Backbone
-from ..config import CLASSES_KEY, DOMAINS_KEY, HOLDOUT_FRACTION, Settings
+from ..config import CLASSES_KEY, DOMAINS_KEY, HOLDOUT_FRACTION, MOST_STEPS, Settings
 from ..data.domains import Domain, digest, sizes_of
 from ..data.faults import files_in_two_domains
 from ..data.names import find_name
@@ -28,9 +28,9 @@ class RunData:
     def names(self) -> list[str]:
         return [domain.name for domain in self.domains]
 
-    def checked(self, skip_unreadable: bool, batch_size: int) -> "RunData":
+    def checked(self, settings: Settings, batch_size: int) -> "RunData":
         """This reads every image, so it comes after all other checks."""
-        domains, notes = readable(self.domains, self.classes, skip_unreadable)
+        domains, notes = readable(self.domains, self.classes, settings)
         check_splits(sizes_of(domains), HOLDOUT_FRACTION, self.tests, batch_size)
         if groups := files_in_two_domains(domains):
             notes.append(
@@ -51,9 +51,15 @@ class RunData:
 
 def prepare(data: Path, out: Path, test_domains: Sequence[str], **counts: int) -> RunData:
     for name, value in counts.items():
-        least = 0 if name == "seed" else 1
-        if type(value) is not int or not least <= value < 2**32:
-            raise InputError(f"{name} is {value!r}, but should be a whole number from {least} up")
+        least, most = (
+            (0, 2**32 - 1)
+            if name == "seed"
+            else (1, MOST_STEPS if name != "checkpoint_freq" else 2**32)
+        )
+        if type(value) is not int or not least <= value <= most:
+            raise InputError(
+                f"{name} is {value!r}, but should be a whole number from {least} to {most:,}"
+            )
     domains, classes = list_data(data)
     names = [domain.name for domain in domains]
     tests = sorted({find_name("test domain", name, names) for name in test_domains})

@@ -55,12 +55,12 @@ def restore(
     if is_ours := isinstance(algorithm, Method):
         step()  # which may make attributes
         _check_names(algorithm, capture(algorithm), node, type(algorithm).__name__)
-    (first := _Restorer(device)).put(algorithm, node)
+    (first := _Restorer(device, node)).put(algorithm, node)
     if is_ours and not first.incomplete:
         return
     # Some networks and optimisers are made only by a step, and only in a later phase of training.
     step()
-    restorer = _Restorer(device)
+    restorer = _Restorer(device, node)
     restorer.put(algorithm, node)
     if restorer.incomplete:
         raise RunError(
@@ -87,8 +87,10 @@ def _check_names(module: nn.Module, now: Node, saved: Node, path: str) -> None:
 
 
 class _Restorer:
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, saved: Node | None = None) -> None:
         self.device, self.incomplete = device, False
+        # Of what was saved on a CPU, nothing tells which tensors had to stay there.
+        self._moves_all = saved is not None and not _used_accelerator(saved)
 
     def put(self, target: Any, node: Node) -> Any:
         """`target` with the captured values: changed in place where it can be, else made anew."""
@@ -101,7 +103,10 @@ class _Restorer:
             case "tensor":
                 tensor, on_cpu, requires_grad = saved
                 if not isinstance(target, nn.Parameter):
-                    return tensor.to("cpu" if on_cpu else self.device, copy=True)
+                    home = "cpu" if on_cpu and not self._moves_all else self.device
+                    return tensor.to(
+                        target.device if isinstance(target, Tensor) else home, copy=True
+                    )
                 target.data.copy_(tensor)
                 target.requires_grad_(requires_grad)
             case "dict":
@@ -116,11 +121,24 @@ class _Restorer:
                 self.incomplete = True
             case "state_dict":
                 # It is empty for a loss scaler that was off, on another node's GPU perhaps.
-                if state := self.put(None, saved):
+                if state := _Restorer(self.device).put(None, saved):
                     target.load_state_dict(state)
             case "object":
                 self.put(vars(target), saved)
         return target
+
+
+def _used_accelerator(node: Node) -> bool:
+    match node:
+        case "tensor", (_, on_cpu, _):
+            return not on_cpu
+        case "dict", items:
+            return any(map(_used_accelerator, items.values()))
+        case "list" | "tuple", items:
+            return any(map(_used_accelerator, items))
+        case "object" | "state_dict", inner:
+            return _used_accelerator(inner)
+    return False
 
 
 def capture_random(device: torch.device) -> Node:

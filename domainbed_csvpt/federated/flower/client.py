@@ -20,7 +20,7 @@ from ...errors import InputError, describe
 from ...methods.registry import find_method
 from ...methods.rounds import Task
 from ...methods.settings import configure
-from ...training.activations import FeatureFeed
+from ...training.activations import ActivationFeed
 from ..client import feed_of, score, take_turn
 from .messages import Greeting, Order, Scored, Trained, as_record, as_tensors, pack, unpack
 
@@ -34,11 +34,10 @@ def greet(message: Message, context: Context) -> Message:
     greeting = Greeting(name=str(context.node_config.get("name") or Path(folder).name))
     try:
         site = _Site(message, context)
-        site.task.backbone.check_fingerprint(site.order.fingerprint)
         for note in site.notes:
             notify(note)
-        if isinstance(feed := site.feed(), FeatureFeed):
-            feed.features[0]
+        if isinstance(feed := site.feed(), ActivationFeed):
+            feed.activations.rows(0, np.arange(1))
     except InputError as error:
         greeting.mistake = describe(error)
     return Message(pack(greeting, {}), reply_to=message)
@@ -76,8 +75,10 @@ class _Site:
         method = find_method(order.algorithm, federated=True)
         settings = configure(method, order.settings | own, federated=True)
         self.task = Task(method, order.classes, settings, order.rounds, order.seed)
+        # At every message, since a node may come back with other weights.
+        self.task.backbone.check_fingerprint(order.fingerprint)
         domain = read_client_folder(Path(str(config["data"])).expanduser(), order.classes)
-        [self._domain], self.notes = readable([domain], order.classes, settings.skip_unreadable)
+        [self._domain], self.notes = readable([domain], order.classes, settings)
         check_splits({domain.name: len(self._domain.paths)}, HOLDOUT_FRACTION, [], 1)
 
     def split(self) -> Split:

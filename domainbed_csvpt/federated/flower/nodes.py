@@ -119,9 +119,21 @@ class Nodes:
         replies: dict[int, tuple[AnyAnswer, Tensors] | str] = dict.fromkeys(orders, silence)
         if not orders:
             return replies
-        messages = [Message(pack(order, tensors), node, kind) for node, order in orders.items()]
+        messages = [
+            Message(pack(order, tensors), node, kind, ttl=self._timeout)
+            for node, order in orders.items()
+        ]
         # Flower itself answers for a node that it has lost, so a reply's sender says nothing.
-        sent = dict(zip(self._grid.push_messages(messages), orders, strict=True))
+        if not (numbers := list(self._grid.push_messages(messages))):  # too large together
+            numbers = [next(iter(self._grid.push_messages([message])), "") for message in messages]
+        if not any(numbers):
+            size = sum(tensor.nbytes for tensor in tensors.values())
+            raise RunError(
+                f"Flower refused a message with {size / 1e6:.1f} MB of tensors: train fewer, "
+                "or raise the limit of any proxy before the server"
+            )
+        sent = {number: node for number, node in zip(numbers, orders, strict=True) if number}
+        replies |= dict.fromkeys(orders.keys() - sent.values(), "Flower refused the message to it")
         deadline = time.monotonic() + self._timeout
         while sent and time.monotonic() < deadline:
             for reply in self._grid.pull_messages(list(sent)):

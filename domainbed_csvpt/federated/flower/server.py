@@ -7,8 +7,8 @@ from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 from pydantic import BaseModel, ConfigDict, Field
 
-from ...config import ROUNDS, ROUNDS_BETWEEN_CHECKPOINTS, Words
-from ...data.names import check_names
+from ...config import MOST_STEPS, ROUNDS, ROUNDS_BETWEEN_CHECKPOINTS, Words
+from ...data.names import check_names, one_spelling
 from ...display import notify
 from ...errors import InputError
 from ...runs.folder import RunFolder
@@ -27,7 +27,7 @@ class ServerFile(BaseModel):
     classes: Annotated[list[Words], Field(min_length=2)]
     out: str = "run"
     algorithm: str = "DiPrompT"
-    rounds: int = Field(default=ROUNDS, gt=0)
+    rounds: int = Field(default=ROUNDS, gt=0, le=MOST_STEPS)
     checkpoint_freq: int = Field(default=ROUNDS_BETWEEN_CHECKPOINTS, gt=0)
     seed: int = Field(default=0, ge=0, lt=2**32)
     timeout: float = Field(default=1800, gt=0)  # seconds, for the clients to connect or to answer
@@ -43,7 +43,7 @@ def main(grid: Grid, context: Context) -> None:
 
 def serve(grid: Grid, path: Path) -> None:
     file = validate(ServerFile, read_toml(path), str(path))
-    classes = sorted(set(file.classes))
+    classes = sorted(set(one_spelling(file.classes).values()))
     if len(classes) < len(file.classes):
         raise InputError(f"{path}: classes has {max(classes, key=file.classes.count)!r} twice")
     check_names("classes", [classes])

@@ -23,8 +23,12 @@ class Task:
     folder: str
     wait: bool  # for another runner that has the job
 
+    until: int | None = None  # the step to pause at
+
     def __call__(self) -> Outcome:
-        return resolve_name("domainbed_csvpt.sweep.attempt:run_job")(self.folder, self.wait)
+        return resolve_name("domainbed_csvpt.sweep.attempt:run_job")(
+            self.folder, self.wait, self.until
+        )
 
 
 # An engine yields the outcomes since it last did, about every POLL_SECONDS, until it has no more.

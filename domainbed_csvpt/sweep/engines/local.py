@@ -13,6 +13,7 @@ from queue import SimpleQueue
 
 import torch
 
+from ...errors import OUT_OF_MEMORY
 from .base import POLL_SECONDS, Engine, Outcome, Task
 
 
@@ -40,7 +41,7 @@ class _Worker:
         if answer := process.stdout.readline():
             return Outcome(**json.loads(answer))
         status = process.wait()
-        cause = f"signal {-status} (out of memory?)" if status < 0 else f"status {status}"
+        cause = f"signal {-status} (perhaps {OUT_OF_MEMORY})" if status < 0 else f"status {status}"
         return Outcome(task.folder, "failed", f"its worker process ended with {cause}")
 
     def stop(self) -> None:
@@ -51,7 +52,12 @@ class _Worker:
 
 @contextmanager
 def start() -> Iterator[Engine]:
-    yield partial(_run, worker_environments())
+    workers = [_Worker(environment) for environment in worker_environments()]
+    try:
+        yield partial(_run, workers)
+    finally:
+        for worker in workers:
+            worker.stop()
 
 
 def worker_environments() -> list[dict[str, str]]:
@@ -62,8 +68,7 @@ def worker_environments() -> list[dict[str, str]]:
     return [shared | {"CUDA_VISIBLE_DEVICES": gpu} for gpu in gpus] or [shared]
 
 
-def _run(environments: Sequence[dict[str, str]], tasks: Sequence[Task]) -> Iterator[list[Outcome]]:
-    workers = [_Worker(environment) for environment in environments]
+def _run(workers: Sequence[_Worker], tasks: Sequence[Task]) -> Iterator[list[Outcome]]:
     idle: SimpleQueue[_Worker] = SimpleQueue()
     for worker in workers:
         idle.put(worker)
@@ -83,5 +88,3 @@ def _run(environments: Sequence[dict[str, str]], tasks: Sequence[Task]) -> Itera
             yield [future.result() for future in finished]
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
-        for worker in workers:
-            worker.stop()

@@ -1,9 +1,11 @@
 """The `ray` engine: a task for each job, on a local instance or at `RAY_ADDRESS`."""
 
+import json
 import os
 import sys
+from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -12,6 +14,7 @@ from ...swapping import swapped
 from .base import POLL_SECONDS, Engine, Outcome, Task
 
 _RETRIES = 5  # for a job whose node or worker died
+_SPARE = 8
 _FORWARDED = ("CSVPT_", "HF_")
 
 
@@ -45,12 +48,21 @@ def without_dashboard() -> AbstractContextManager[object]:
 
 
 def _run(ray: Any, tasks: Sequence[Task]) -> Iterator[list[Outcome]]:
-    # max_calls=0 keeps a GPU worker, and the backbone that it has read, for the next job.
-    remote = ray.remote(max_retries=_RETRIES, max_calls=0, **_share(ray.nodes()))(_call)
+    remote, given = ray.remote(max_retries=_RETRIES, max_calls=0)(_call), _given_share()
+    # A worker that has used a GPU keeps it, though Ray would give it to another task. So it ends.
+    once = ray.remote(max_retries=_RETRIES, max_calls=1)(_call)
     environment = {k: v for k, v in os.environ.items() if k.startswith(_FORWARDED)}
     paths = [os.path.abspath(path) for path in sys.path]
-    pending = {remote.remote(task, environment, paths): task for task in tasks}
-    while pending:
+    waiting, pending = deque(tasks), dict[Any, Task]()
+    while waiting or pending:
+        # Nodes come and go, so a job's share is settled late. Those in excess make a cluster grow.
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        share = given or _share(nodes)
+        slots = sum(node.get("GPU", 1) for node in nodes)
+        while waiting and len(pending) < 2 * slots + _SPARE:
+            call = (once if share.get("num_gpus") else remote).options(**share)
+            pending[call.remote(waiting[0], environment, paths)] = waiting[0]
+            waiting.popleft()
         ready, _ = ray.wait(list(pending), num_returns=len(pending), timeout=POLL_SECONDS)
         outcomes = []
         for reference in ready:
@@ -62,9 +74,16 @@ def _run(ray: Any, tasks: Sequence[Task]) -> Iterator[list[Outcome]]:
         yield outcomes
 
 
-def _share(nodes: Sequence[dict[str, Any]]) -> dict[str, float]:
+def _given_share() -> dict[str, Any]:
+    text = os.environ.get("CSVPT_RAY") or "{}"
+    with suppress(ValueError, RecursionError, AttributeError):
+        if (given := json.loads(text)).keys() <= {"num_cpus", "num_gpus", "memory", "resources"}:
+            return given
+    raise InputError(f'CSVPT_RAY is {text[:200]!r}, but should be JSON like {{"num_gpus": 1}}')
+
+
+def _share(resources: Sequence[dict[str, float]]) -> dict[str, float]:
     """One job for each GPU. A cluster that has none gives a job as many cores as a node has."""
-    resources = [node["Resources"] for node in nodes if node["Alive"]]
     if gpu_nodes := [node for node in resources if node.get("GPU")]:
         return {"num_gpus": 1, "num_cpus": min(n.get("CPU", 0) // n["GPU"] for n in gpu_nodes)}
     return {"num_cpus": min((node["CPU"] for node in resources if node.get("CPU")), default=1)}

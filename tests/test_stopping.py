@@ -1,0 +1,93 @@
+"""patience and halving."""
+
+import json
+import re
+from contextlib import nullcontext
+
+import pytest
+from support import needs_domainbed, outcomes, python, read_records
+
+from domainbed_csvpt import fit
+from domainbed_csvpt.runs.records import validation_accuracy
+from domainbed_csvpt.sweep.halving import rungs_of
+from domainbed_csvpt.sweep.runner import ENGINES
+
+
+def test_patience_ends_a_run_that_many_checkpoints_after_its_best(csvpt, data, small, tmp_path):
+    given = small | {"steps": 60, "checkpoint_freq": 2, "lr": 0.02, "test_domain": "art"}
+    fit(data, tmp_path / "whole", **given)
+    fit(data, tmp_path / "short", patience=3, **given)
+    scores = [validation_accuracy(record) for record in read_records(tmp_path / "whole")]
+    end = next(
+        i for i in range(3, len(scores)) if max(scores[i - 2 : i + 1]) <= max(scores[: i - 2])
+    )
+    short = read_records(tmp_path / "short")
+    assert [validation_accuracy(record) for record in short] == scores[: end + 1] != scores
+    shown = csvpt("report", tmp_path / "short").out
+    assert "stopped early, by patience" in shown and "oracle selection\n" not in shown
+
+
+def test_the_rungs_are_checkpoints():
+    assert rungs_of(5001, 300) == [900, 1500, 2700] and rungs_of(301, 300) == []
+
+
+@pytest.fixture
+def sweep(csvpt, data, clip, tmp_path):
+    (tmp_path / "s.toml").write_text(
+        'datasets = ["PACS"]\nalgorithms = ["VPT"]\ntest_domains = ["A"]\nn_hparams = 8\n'
+        f'steps = 17\ncheckpoint_freq = 2\nhalving = true\n[hparams]\nbackbone = "{clip}"\n'
+        'batch_size = 4\nprecision = "fp32"'
+    )
+
+    def run(out, *more, status=0):
+        places = "--data-dir", data.parent, "--out", tmp_path / out
+        result = csvpt("sweep", tmp_path / "s.toml", *places, *more, status=status)
+        found = [outcomes(done.parent) for done in (tmp_path / out).glob("*/done")]
+        return result.err if status else {r[0]["args"]["hparams_seed"]: r for r in found}
+
+    return run
+
+
+@needs_domainbed
+def test_halving_keeps_the_better_half_in_any_order_and_over_a_crash(
+    sweep, csvpt, in_process, tmp_path, monkeypatch
+):
+    whole, halved = sweep("whole", "--set", "halving=false"), sweep("halved")
+    alive, ends = list(range(8)), {}
+    for step in (2, 4, 8):
+        best = {
+            n: max(validation_accuracy(r) for r in whole[n] if r["step"] <= step) for n in alive
+        }
+        alive.sort(key=lambda n: (-best[n], n))
+        ends |= dict.fromkeys(alive[len(alive) // 2 :], step)
+        alive = alive[: len(alive) // 2]
+    assert {n: records[-1]["step"] for n, records in halved.items()} == ends | {alive[0]: 16}
+    assert [r["loss"] for r in halved[alive[0]]] == [r["loss"] for r in whole[alive[0]]]
+
+    calls = []
+
+    def backwards_and_crashing(tasks):
+        for task in reversed(tasks):
+            calls.append(task)
+            if len(calls) in (5, 11, 17):
+                raise OSError("crash")
+            yield [task()]
+
+    monkeypatch.setitem(ENGINES, "csvpt", lambda: nullcontext(backwards_and_crashing))
+    sweep("broken", status=1)
+    for status in (1, 1, 0):
+        csvpt("resume", tmp_path / "broken", status=status)
+    assert sweep("broken") == halved
+
+    lines = map(json.loads, csvpt("report", tmp_path / "halved", "--json").out.splitlines())
+    assert {line["selection"] for line in lines} == {"training-domain", "test-domain"}
+    assert "stopped early, by halving" in csvpt("report", tmp_path / "halved").out
+    assert len(list(tmp_path.glob("halved/*/model.safetensors"))) == 8
+    tables = python("-m", "domainbed.scripts.collect_results", "--input_dir", tmp_path / "halved")
+    assert re.search(r"\nVPT +[\d.]+ \+/- 0.0", tables.stdout)
+
+
+@needs_domainbed
+def test_halving_that_could_stop_nothing_is_refused(sweep):
+    assert "lower checkpoint_freq" in sweep("out", "--set", "checkpoint_freq=300", status=2)
+    assert "needs whole runs" in sweep("out", "--set", "selection=oracle", status=2)
