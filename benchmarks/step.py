@@ -22,12 +22,14 @@ from domainbed_csvpt.backbones import Backbone, load_backbone
 from domainbed_csvpt.config import EVAL_BATCH_SIZE
 from domainbed_csvpt.hardware import DTYPES, default_device, resolve_precision
 from domainbed_csvpt.methods.base import Method
+from domainbed_csvpt.methods.csvpt_fast import CSVPTFast
 from domainbed_csvpt.methods.prompt_tuning import CSVPT
 from domainbed_csvpt.methods.settings import configure
 
 DEVICE = default_device()
 BATCH = 12 if DEVICE.type == "cpu" else 48
 REPEATS = 1 if DEVICE.type == "cpu" else 20
+LATE = "CSVPTFast on stored activations"
 PATHS: dict[str, dict[str, Any]] = {
     "reference": {"reference": True, "precision": "fp32", "compile": False},
     "fast": {"compile": False},
@@ -97,6 +99,11 @@ def main(scratch: Path, rounds: int) -> None:
     methods = {path: build(backbone, settings) for path, settings in PATHS.items()}
     work |= {(p, "train"): partial(train, m, x[:BATCH], y) for p, m in methods.items()}
     work |= {(p, "evaluate"): partial(evaluate, m, x) for p, m in methods.items()}
+    late = CSVPTFast(backbone, "abcdefg", configure(CSVPTFast, {"compile": False})).to(DEVICE)
+    late.skip_start()
+    stored = torch.randn(len(x), backbone.vit.tokens, backbone.vit.width, device=DEVICE)
+    work[LATE, "train"] = partial(train, late, stored[:BATCH], y)
+    work[LATE, "evaluate"] = partial(evaluate, late, stored)
     first = {key: seconds(call) * REPEATS for key, call in work.items()}
     timings = [{key: seconds(call) for key, call in work.items()} for _ in range(rounds)]
 
@@ -108,6 +115,7 @@ def main(scratch: Path, rounds: int) -> None:
     rate = 2 * side**3 / median["", "matmul"]
     needed = BATCH * needed_operations(backbone, configure(CSVPT, {}).n_prompts)
     print(f"matrix-multiply rate: {rate / 1e9:.0f} GFLOP/s; {rounds} rounds")
+    print(f"{LATE}: step {gain(LATE, 'train')}; evaluating {gain(LATE, 'evaluate')}")
     for path in PATHS:
         print(
             f"{path}: step of {BATCH} images {median[path, 'train']:.3f} s, {gain(path, 'train')}, "

@@ -83,7 +83,8 @@ def _cost_table(report: Report) -> Iterator[Table]:
                 [str(row), dataset, *(_median(costs, *column) for column in _COSTS.values())]
             )
     note = (
-        "Medians over the jobs. A job's time has its scoring in it. Memory is the peak of a GPU's "
+        "Medians over the jobs. A job's time has its scoring in it, but not its start-up. "
+        "Memory is the peak of a GPU's "
         f"tensors, or of the whole process on a CPU. {_UNKNOWN}: not recorded."
     )
     notes = [note, *([f"Device: {'; '.join(sorted(devices))}."] if devices else [])]
