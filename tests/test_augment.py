@@ -52,7 +52,8 @@ def test_the_other_draws_have_torchvisions_distribution():
     ranges = jitter.brightness, jitter.contrast, jitter.saturation, jitter.hue
     stock = np.array([jitter.get_params(*ranges)[1:] for _ in range(2000)])
     drawn = draws(4800)
-    assert ks_2samp(drawn.factors.numpy(), stock).pvalue.min() > 0.001
+    pairs = zip(drawn.factors.numpy().T, stock.T, strict=True)
+    assert min(ks_2samp(*pair).pvalue for pair in pairs) > 0.001
     orders = Counter(map(tuple, drawn.order.tolist()))
     assert len(orders) == 24 and min(orders.values()) > 150
     assert drawn.flip.float().mean() == pytest.approx(0.5, abs=0.03)

@@ -1,11 +1,8 @@
 """A backbone's name -> its frozen towers."""
 
-import copy
 import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from functools import cached_property
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -14,20 +11,11 @@ import torch
 from huggingface_hub import constants as hub
 from torch import nn
 
-from ..config import (
-    BATCH_SIZE,
-    FINGERPRINT_KEY,
-    LARGE_BATCH_SIZE,
-    LARGE_WIDTH,
-    REVISION_KEY,
-    AnySettings,
-)
 from ..errors import InputError, describe, is_out_of_memory
 from ..swapping import swapped
-from .families import inspect_vit
+from .backbone import Backbone, patch_size_of
 from .source import Pretrained
 from .text_tower import TextTower
-from .vit import NotPromptable, ViT
 
 _SHORT_FORMS = {
     "clip-b16": "open_clip:ViT-B-16-quickgelu/openai",
@@ -42,82 +30,7 @@ _SOURCES = {
 }
 NAME_STARTS = ("clip-", "siglip-", *(f"{source}:" for source in _SOURCES))
 
-_latest: dict[tuple[str, int | None], "Backbone"] = {}
-
-
-@dataclass(frozen=True)
-class Backbone:
-    """A frozen image tower in fp32 on the CPU. Runs share it, so they work on a `replica()`."""
-
-    name: str
-    model: nn.Module
-    mean: tuple[float, ...]
-    std: tuple[float, ...]
-    image_size: int
-    n_features: int
-    fingerprint: str
-    has_text_tower: bool
-    logit_shift: float
-    revision: str | None
-
-    @cached_property
-    def vit(self) -> ViT:
-        return self.require_vit()
-
-    def require_vit(self) -> ViT:
-        """For prompts, MIRO and attention maps. All else works on any model."""
-        try:
-            return inspect_vit(self.model)
-        except NotPromptable as error:
-            raise NotPromptable(
-                f"backbone {self.name}: {error}. Prompts, MIRO and attention maps need one; "
-                "LogisticProbe, LinearProbe and ZeroShot don't"
-            ) from None
-
-    @cached_property
-    def is_vit(self) -> bool:
-        return _patch_size(self.model) is not None
-
-    @property
-    def pinned_name(self) -> str:
-        return _pinned(self.name, self.revision)
-
-    @property
-    def identity(self) -> dict[str, str]:
-        """What a run records of its weights, beside their name."""
-        revision = {REVISION_KEY: self.revision} if self.revision else {}
-        return {FINGERPRINT_KEY: self.fingerprint, **revision}
-
-    @cached_property
-    def function_digest(self) -> str:
-        """Of all that the features depend on. Equal weights may have another GELU or eps."""
-        layers = [
-            (name, type(layer).__name__, _plain_attributes(layer))
-            for name, layer in self.model.named_modules()
-        ]
-        facts = self.fingerprint, self.image_size, self.mean, self.std, layers
-        return hashlib.sha256(ascii(facts).encode()).hexdigest()
-
-    def replica(self) -> nn.Module:
-        """A model to hook, move or cast freely. It shares the weights' memory until it is moved."""
-        shared = {id(p): nn.Parameter(p.data, False) for p in self.model.parameters()}
-        return copy.deepcopy(self.model, shared)
-
-    def resolve(self, settings: AnySettings) -> AnySettings:
-        """`settings`, with those filled in that depend on the backbone."""
-        large = self.is_vit and self.vit.width >= LARGE_WIDTH
-        batch_size = LARGE_BATCH_SIZE if large else BATCH_SIZE
-        batch_size = settings.batch_size or batch_size
-        return settings.changed(
-            backbone=self.name, image_size=self.image_size, batch_size=batch_size
-        )
-
-    def check_fingerprint(self, expected: str) -> None:
-        if expected != self.fingerprint:
-            raise InputError(
-                f"backbone {self.name} has other weights ({self.fingerprint[:19]}) than this "
-                f"model was trained on ({expected[:19]})"
-            )
+_latest: dict[tuple[str, int | None], Backbone] = {}
 
 
 def canonical_name(name: str) -> str:
@@ -140,7 +53,7 @@ def load_backbone(
         pretrained: Pretrained = reader.read(place)
     model = pretrained.model
     fingerprint = _fingerprint(model)
-    size, patch_size = image_size or pretrained.image_size, _patch_size(model)
+    size, patch_size = image_size or pretrained.image_size, patch_size_of(model)
     if patch_size and size % patch_size and size != pretrained.image_size:
         below = max(size // patch_size, 1) * patch_size
         raise InputError(
@@ -170,6 +83,7 @@ def load_backbone(
         has_text_tower=pretrained.has_text_tower,
         logit_shift=pretrained.logit_shift,
         revision=pretrained.revision,
+        pinned_name=_pinned(name, pretrained.revision),
     )
 
 
@@ -208,12 +122,6 @@ def _pinned(name: str, revision: str | None) -> str:
     return f"hf:{place.partition('@')[0]}@{revision}"
 
 
-def _patch_size(model: nn.Module) -> int | None:
-    with suppress(NotPromptable):
-        return inspect_vit(model).patch_size
-    return None
-
-
 @contextmanager
 def _reading(name: str) -> Iterator[tuple[ModuleType, str]]:
     """The module that reads this source, and what to ask it for."""
@@ -250,7 +158,3 @@ def _fingerprint(model: nn.Module) -> str:
         for tensor in (*model.parameters(), *statistics)
     )
     return "sha256:" + hashlib.sha256(b"".join(digests)).hexdigest()
-
-
-def _plain_attributes(layer: nn.Module) -> list[tuple[str, object]]:
-    return sorted(item for item in vars(layer).items() if type(item[1]) in (bool, int, float, str))

@@ -7,7 +7,8 @@ from collections.abc import Iterable
 
 from ..display import text_table, visible
 from .contents import Report
-from .tables import Table, choice_tables, left_out_table, legend, result_tables
+from .table import Table
+from .tables import choice_tables, left_out_table, legend, result_tables
 
 _NAME_WIDTH = 28
 _LATEX = str.maketrans(

@@ -8,7 +8,8 @@ from ..display import visible
 from ..runs.records import validation_accuracy
 from .contents import Report
 from .selection import SEEN, Choice
-from .tables import Table, choice_tables, left_out_table, legend, result_tables
+from .table import Table
+from .tables import choice_tables, left_out_table, legend, result_tables
 
 _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #1b1b1b; background: white;

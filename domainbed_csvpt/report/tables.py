@@ -3,28 +3,17 @@
 import os
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field
-from itertools import product
-from statistics import median
-from typing import Any
 
-from ..runs.costs import read_costs
 from ..sweep.jobs import pinned_notes
 from .conditions import SHARED, spell
 from .contents import AVERAGE, Report, stored_step
+from .costs import cost_table
 from .published import is_partial_benchmark
-from .runs import Run
 from .scores import Difference, Row, Score, combined
 from .selection import MEANINGS, NEEDS_WHOLE_RUNS
+from .table import Table
 
 MISSING = "X"
-_UNKNOWN = "-"
-_COSTS = {
-    "trained parameters": ("trained_parameters", ",.0f"),
-    "step (s)": ("step", ".3f"),
-    "job (s)": ("seconds", ",.1f"),
-    "memory (GB)": ("memory_gb", ".2f"),
-}
 
 
 def legend(report: Report) -> str:
@@ -36,16 +25,6 @@ def legend(report: Report) -> str:
 
 
 Column = tuple[str, str | None, int | None]  # its name, the dataset and the domain
-
-
-@dataclass(frozen=True)
-class Table:
-    title: str
-    header: list[str]
-    rows: list[list[str]]
-    notes: list[str] = field(default_factory=list)
-    names: int = 1  # how many columns, from the left, hold no numbers
-    best: Collection[tuple[int, int]] = ()  # the row and column of each best score
 
 
 def result_tables(report: Report) -> Iterator[Table]:
@@ -70,41 +49,7 @@ def result_tables(report: Report) -> Iterator[Table]:
             ):
                 if table.rows:
                     yield table
-    yield from _cost_table(report)
-
-
-def _cost_table(report: Report) -> Iterator[Table]:
-    rows, devices = [], set()
-    for row, dataset in product(report.rows, report.domains):
-        if runs := [run for run in row.runs if run.args["dataset"] == dataset]:
-            costs = [_costs_of(run) for run in runs]
-            devices |= {cost["device"] for cost in costs if cost.get("device")}
-            rows.append(
-                [str(row), dataset, *(_median(costs, *column) for column in _COSTS.values())]
-            )
-    note = (
-        "Medians over the jobs. A job's time has its scoring in it, but not its start-up. "
-        "Memory is the peak of a GPU's "
-        f"tensors, or of the whole process on a CPU. {_UNKNOWN}: not recorded."
-    )
-    notes = [note, *([f"Device: {'; '.join(sorted(devices))}."] if devices else [])]
-    if any(cell != _UNKNOWN for row in rows for cell in row[2:]):
-        yield Table("Costs", ["algorithm", "dataset", *_COSTS], rows, notes, names=2)
-
-
-def _costs_of(run: Run) -> dict[str, Any]:
-    # The first step also builds the model, and may compute features.
-    times = [r["step_time"] for r in run.records[1:] if isinstance(r.get("step_time"), float)]
-    recorded = {
-        "step": median(times) if times else None,
-        "memory_gb": run.records[-1].get("mem_gb") or None,
-    }
-    return recorded | read_costs(run.folder)
-
-
-def _median(costs: Sequence[dict[str, Any]], key: str, form: str) -> str:
-    values = [cost[key] for cost in costs if cost.get(key) is not None]
-    return format(median(values), form) if values else _UNKNOWN
+    yield from cost_table(report)
 
 
 def choice_tables(report: Report) -> Iterator[Table]:

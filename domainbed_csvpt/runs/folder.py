@@ -83,7 +83,7 @@ class RunFolder:
         return InputError(f"{self.path / name} is damaged ({cause}): {self.remedy()}")
 
     def remedy(self) -> str:
-        names = (DONE, CHECKPOINT, RECORDS, TENSORS, DESCRIPTION, STOCK_MODEL)
+        names = (DONE, HALVED, CHECKPOINT, RECORDS, TENSORS, DESCRIPTION, STOCK_MODEL)
         held = ", ".join(name for name in names if (self.path / name).exists())
         return f"restore it, or delete {held} from that folder and train it again"
 
