@@ -197,7 +197,8 @@ def sweep(csvpt, benchmarks, clip, tmp_path, in_process, monkeypatch):
 
 @pytest.mark.parametrize("file", FILES, ids=lambda file: file.stem)
 def test_a_file_states_its_jobs_and_runs_end_to_end(file, sweep, csvpt, benchmarks, clip, tmp_path):
-    text, content = file.read_text(), read_sweep_file(file, {"backbone": clip, "n_clients": "5"})
+    small = {"backbone": clip, "n_clients": "5", "folders.RSSCN7": str(benchmarks / "PACS")}
+    text, content = file.read_text(), read_sweep_file(file, small)
     assert f"csvpt sweep sweeps/{file.name} --data-dir DATA" in text and "# Published" in text
     folders = {job.folder for job in FederatedSweep(content, benchmarks, tmp_path / "out").jobs}
     assert len(folders) == int(re.search(r"^# (\d+) jobs", text, re.M)[1])

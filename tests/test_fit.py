@@ -43,7 +43,7 @@ def test_the_stored_model_is_the_selected_one_and_scores_what_was_recorded(
     fit(data, tmp_path, algorithm=algorithm, **short)
     assert set(contents(tmp_path)) == {
         *("results.jsonl", "model.safetensors", "model.json", "done"),
-        *("confusion.json", "confusion.svg"),
+        *("confusion.json", "confusion.svg", "predictions.safetensors", "run.json"),
     }
     records = read_records(tmp_path)
     assert [record["step"] for record in records] == [0, 4, 8, 11]
