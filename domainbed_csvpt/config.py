@@ -4,9 +4,17 @@ import json
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from difflib import get_close_matches
-from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar, get_origin
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar, get_args, get_origin
 
-from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, TypeAdapter, ValidationError
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    PrivateAttr,
+    TypeAdapter,
+    ValidationError,
+    field_validator,
+)
 
 from .errors import InputError
 
@@ -36,6 +44,12 @@ REVISION_KEY = "backbone_revision"
 SEARCH_KEY = "csvpt_search"  # what a sweep file, or a user's method, has drawn at random
 RECORD_KEYS = {SEARCH_KEY, ALGORITHM_KEY, CLASSES_KEY, DOMAINS_KEY, FINGERPRINT_KEY, REVISION_KEY}
 
+IMAGENET_MEAN = (0.485, 0.456, 0.406)
+IMAGENET_STD = (0.229, 0.224, 0.225)
+
+Augmentation = Literal["crop", "flip", "colour", "grey"]
+AUGMENTATIONS: tuple[Augmentation, ...] = get_args(Augmentation)
+
 Words = Annotated[str, Field(pattern=r"\S")]
 
 
@@ -53,6 +67,7 @@ class Settings(BaseModel):
     weight_decay: float = Field(default=0.0, ge=0)
     batch_size: int | None = Field(default=None, gt=0)
     data_augmentation: bool = True
+    augmentations: list[Augmentation] = list(AUGMENTATIONS)
     class_balanced: bool = False
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     compile: bool | Literal["auto"] = "auto"
@@ -61,6 +76,11 @@ class Settings(BaseModel):
     skip_unreadable: bool = False
     bit_depth: int | None = Field(default=None, ge=8, le=16)
     patience: int | None = Field(default=None, gt=0)
+
+    @field_validator("augmentations")
+    @classmethod
+    def _in_one_order(cls, names: list[Augmentation]) -> list[Augmentation]:
+        return [name for name in AUGMENTATIONS if name in names]
 
     def changed(self, **values: Any) -> Self:
         return self.model_copy(update=values)
@@ -113,7 +133,7 @@ def from_text(kind: type[Settings], key: str, text: str) -> Any:
             return TypeAdapter(annotation).validate_python(text)
         return text
     if shape is list and not text.startswith("["):
-        items = [text] if "{}" in text else [*map(str.strip, text.split(","))]
+        items = [text] if "{}" in text else [*map(str.strip, text.split(",") if text else ())]
         with suppress(ValidationError):
             return TypeAdapter(annotation).validate_python(items)
         return items

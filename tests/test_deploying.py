@@ -23,7 +23,7 @@ from domainbed_csvpt import fit
 from domainbed_csvpt.errors import InputError
 from domainbed_csvpt.methods.registry import find_method
 from domainbed_csvpt.methods.settings import typed
-from domainbed_csvpt.runs import predicting
+from domainbed_csvpt.model import predicting
 
 NAMES = ["<b>", "=1+1", "a_b&c \u72ac"]
 

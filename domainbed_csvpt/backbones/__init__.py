@@ -110,6 +110,15 @@ def stored_backbone(
     return backbone
 
 
+def save_backbone(backbone: Backbone, folder: Path) -> str:
+    """Write its published files into a new folder, and give its name there."""
+    folder.mkdir()
+    with _reading(backbone.pinned_name) as (reader, place):
+        write = reader.files(place)
+    write(folder)  # outside, since a full disk is no fault of the backbone's
+    return f"{_SHORT_FORMS.get(backbone.name, backbone.name).partition(':')[0]}:{folder}"
+
+
 def load_text_tower(name: str) -> TextTower:
     with _reading(name) as (reader, place):
         return reader.read_text_tower(place)
@@ -145,7 +154,7 @@ def _reading(name: str) -> Iterator[tuple[ModuleType, str]]:
         raise InputError(
             f"can't load backbone {name} ({describe(error)[:400]}). Check the name and the "
             f"connection to huggingface.co, or put {files} in a folder "
-            f"and set backbone={source}:FOLDER"
+            f"and set backbone={source}:FOLDER. csvpt auto picks one that can be downloaded"
         ) from error
 
 

@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from .hf_files import Checkpoint
 from .hf_layout import TWO_TOWERS, block_arguments, convert, tower_config
 from .hf_text import text_tower_of
-from .source import Pretrained, resize_positions
+from .source import Pretrained, Writer, resize_positions, writer
 from .text_tower import TextTower
 
+_IMAGE_TOWER = "(?!text_|logit_scale)"
 _CLIP_NORMALISATION = {
     "image_mean": (0.48145466, 0.4578275, 0.40821073),
     "image_std": (0.26862954, 0.26130258, 0.27577711),
@@ -24,7 +25,7 @@ def read(name: str) -> Pretrained:
     config, kind = tower_config(checkpoint.config, "vision"), checkpoint.config["model_type"]
     arguments = block_arguments(config)
     preprocess = checkpoint.json("preprocessor_config.json")
-    state = convert(checkpoint.tensors("(?!text_|logit_scale)"))
+    state = convert(checkpoint.tensors(_IMAGE_TOWER))
     shift = float(state.pop("logit_bias", 0))
     with torch.device("meta"):
         model = _architecture(kind, config, arguments, state)
@@ -46,6 +47,12 @@ def read(name: str) -> Pretrained:
         logit_shift=shift,
         revision=checkpoint.revision,
     )
+
+
+def files(name: str) -> Writer:
+    checkpoint = Checkpoint(name)
+    texts = {file: checkpoint.json(file) for file in ("config.json", "preprocessor_config.json")}
+    return writer(texts, "model.safetensors", dict(checkpoint.tensors(_IMAGE_TOWER)))
 
 
 def read_text_tower(name: str) -> TextTower:

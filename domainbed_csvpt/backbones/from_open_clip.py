@@ -11,7 +11,7 @@ from ..config import unknown
 from ..errors import InputError
 from ..swapping import swapped
 from .from_timm import resize_timm
-from .source import Pretrained, resize_positions
+from .source import Pretrained, Writer, resize_positions, writer
 from .text_tower import TextTower
 
 _RESNET_STRIDE = 32
@@ -33,6 +33,17 @@ def read(name: str) -> Pretrained:
         has_text_tower=True,
         logit_shift=0.0 if shift is None else float(shift.detach()),
     )
+
+
+def files(name: str) -> Writer:
+    model_name, tag = _model_and_tag(name)
+    config = open_clip.get_model_config(model_name)
+    if config["text_cfg"].get("hf_model_name"):
+        raise InputError("open_clip asks the hub for its text tower: export it as ONNX")
+    model = open_clip.create_model(model_name, tag, require_pretrained=True)
+    texts = {"model_cfg": config, "preprocess_cfg": model.visual.preprocess_cfg}
+    weights = "open_clip_model.safetensors"
+    return writer({"open_clip_config.json": texts}, weights, model.state_dict())
 
 
 def read_text_tower(name: str) -> TextTower:

@@ -1,11 +1,18 @@
 """What each source of weights hands over."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import torch
+from safetensors.torch import save
 from torch import Tensor, nn
 from torch.nn import functional as F
+
+from ..files import write_json, write_whole
+
+Writer = Callable[[Path], None]  # fills a folder
 
 
 @dataclass(frozen=True)
@@ -20,6 +27,17 @@ class Pretrained:
     has_text_tower: bool = False
     logit_shift: float = 0.0  # what SigLIP adds to its scaled cosines
     revision: str | None = None  # the hub's commit, where it is known
+
+
+def writer(texts: Mapping[str, Any], name: str, tensors: Mapping[str, Tensor]) -> Writer:
+    """Of those JSON files, and of the weights under `name`."""
+
+    def write(folder: Path) -> None:
+        for file, content in texts.items():
+            write_json(folder / file, content)
+        write_whole(folder / name, save({k: v.contiguous().clone() for k, v in tensors.items()}))
+
+    return write
 
 
 def resize_positions(table: Tensor, grid: int, *, antialias: bool, kept: int = 1) -> Tensor:

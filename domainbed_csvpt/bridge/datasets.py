@@ -13,7 +13,14 @@ from torch.utils.data import TensorDataset
 from torchvision import transforms
 
 from ..backbones import Backbone
-from ..config import ALGORITHM_KEY, CLASSES_KEY, DOMAINS_KEY, STEPS_BY_DATASET, Settings
+from ..config import (
+    ALGORITHM_KEY,
+    AUGMENTATIONS,
+    CLASSES_KEY,
+    DOMAINS_KEY,
+    STEPS_BY_DATASET,
+    Settings,
+)
 from ..data.splits import check_splits, check_test_domains
 from ..errors import InputError
 from ..hardware import usable_cores
@@ -21,7 +28,7 @@ from ..methods.base import Method
 from ..methods.registry import find_method
 from ..runs.costs import write_costs
 from ..training.activations import Activations
-from .feeds import domain_of, is_stock_folder
+from .feeds import domain_of, is_stock_folder, keep_augmentations
 from .image_folders import wrap_image_folders
 from .named_datasets import register_from_environment
 from .names import exiting_on_mistakes
@@ -61,6 +68,8 @@ def _adapt(dataset: Any, test_envs: Sequence[int], hparams: dict[str, Any]) -> N
     size = hparams["image_size"]
     if all([_set_size(domain, size) for domain in domains]):  # noqa: C419 (all must be set)
         dataset.input_shape = (3, size, size)
+    for domain in domains:
+        keep_augmentations(domain, hparams.get("augmentations", AUGMENTATIONS))
     dataset.N_STEPS = STEPS_BY_DATASET.get(type(dataset).__name__, dataset.N_STEPS)
     # Each of about three loaders a domain starts this many processes.
     dataset.N_WORKERS = min(dataset.N_WORKERS, usable_cores() // len(domains))

@@ -11,21 +11,36 @@ from torchvision import transforms
 from torchvision.datasets import ImageFolder
 from torchvision.datasets.folder import default_loader
 
+from ..config import AUGMENTATIONS, IMAGENET_MEAN, IMAGENET_STD
 from ..data.augment import CROP_AREA, GRAY_CHANCE, JITTER
 from ..data.domains import Domain, digest
 from ..data.feeds import DatasetFeed, Feed, ImageFeed
-from ..model.encoder import IMAGENET_MEAN, IMAGENET_STD
+from ..errors import InputError
 from .image_folders import DomainImages
 
+_STEPS = {
+    "crop": transforms.RandomResizedCrop,
+    "flip": transforms.RandomHorizontalFlip,
+    "colour": transforms.ColorJitter,
+    "grey": transforms.RandomGrayscale,
+}
 
-def feed_for(dataset: Any, test_envs: Sequence[int], augments: bool, device: torch.device) -> Feed:
+
+def feed_for(
+    dataset: Any,
+    test_envs: Sequence[int],
+    augments: bool,
+    device: torch.device,
+    kinds: Sequence[str] = AUGMENTATIONS,
+) -> Feed:
     """The cached feed where it does what the dataset would, and else the dataset's own code."""
     envs, size = list(dataset), dataset.input_shape[-1]
     if not all(
-        is_stock_folder(env, size, augments and i not in test_envs) for i, env in enumerate(envs)
+        is_stock_folder(env, size, augments and i not in test_envs, kinds)
+        for i, env in enumerate(envs)
     ):
         return DatasetFeed(envs, device)
-    return ImageFeed([domain_of(env) for env in envs], size, device)
+    return ImageFeed([domain_of(env) for env in envs], size, device, kinds)
 
 
 def dataset_digest(dataset: Any) -> str:
@@ -45,7 +60,29 @@ def domain_of(env: Any) -> Domain:
     return replace(env.domain, paths=paths, labels=labels)
 
 
-def is_stock_folder(env: Any, size: int, augmented: bool) -> bool:
+def keep_augmentations(env: Any, kinds: Sequence[str]) -> None:
+    """Take the others out of the domain's own transform."""
+    if len(kinds) == len(AUGMENTATIONS):
+        return
+    if not isinstance(getattr(env, "transform", None), transforms.Compose):
+        raise InputError(
+            "this dataset has no transform that the setting augmentations could change"
+        )
+    env.transform = transforms.Compose(_kept(env.transform.transforms, kinds))
+
+
+def _kept(steps: Sequence[Any], kinds: Sequence[str]) -> list[Any]:
+    off = tuple(step for kind, step in _STEPS.items() if kind not in kinds)
+    return [
+        transforms.Resize(step.size) if isinstance(step, off) else step
+        for step in steps
+        if not isinstance(step, off) or isinstance(step, _STEPS["crop"])
+    ]
+
+
+def is_stock_folder(
+    env: Any, size: int, augmented: bool, kinds: Sequence[str] = AUGMENTATIONS
+) -> bool:
     steps: list[Any] = [transforms.Resize((size, size))]
     if augmented:
         steps = [
@@ -59,5 +96,5 @@ def is_stock_folder(env: Any, size: int, augmented: bool) -> bool:
         type(env) in (ImageFolder, DomainImages)
         and env.loader is getattr(env, "own_loader", default_loader)
         and env.target_transform is None
-        and repr(env.transform) == repr(transforms.Compose(steps))
+        and repr(env.transform) == repr(transforms.Compose(_kept(steps, kinds)))
     )

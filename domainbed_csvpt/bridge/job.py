@@ -11,7 +11,15 @@ import numpy as np
 import torch
 from domainbed import algorithms, datasets, hparams_registry
 
-from ..config import ALGORITHM_KEY, DOMAINS_KEY, SEARCH_KEY, Settings, parse_as, unknown
+from ..config import (
+    ALGORITHM_KEY,
+    AUGMENTATIONS,
+    DOMAINS_KEY,
+    SEARCH_KEY,
+    Settings,
+    parse_as,
+    unknown,
+)
 from ..data.benchmarks import BENCHMARKS
 from ..data.splits import seed_hash
 from ..errors import InputError
@@ -60,7 +68,9 @@ def _train(job: Job, run: RunFolder, until: int | None) -> bool:
         hparams["total_steps"] = settings.with_steps(plan.steps).total_steps
     n_sources = len(dataset) - len(args["test_envs"])
     algorithm = algorithm_class(dataset.input_shape, dataset.num_classes, n_sources, hparams)
-    feed = feed_for(dataset, args["test_envs"], plan.data_augmentation, device_for(algorithm_class))
+    kinds = hparams.get("augmentations", AUGMENTATIONS)
+    device = device_for(algorithm_class)
+    feed = feed_for(dataset, args["test_envs"], plan.data_augmentation, device, kinds)
     header = {"args": args, "hparams": hparams}
     print(json.dumps(header, sort_keys=True))
     # Our wrapper waits for the device at every step, as stock `train` needs; its method doesn't.

@@ -22,6 +22,7 @@ FINE_TUNING_KEYS = {
     "skip_unreadable",
     "bit_depth",
     "patience",
+    "augmentations",
 }
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from itertools import chain
 from json import dumps
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from tqdm import tqdm
 from typer import Argument, Option
@@ -26,6 +26,9 @@ def predict(
         int | None,
         Option(min=8, max=16, help="The bits in use in 16-bit files. Default: the run's."),
     ] = None,
+    min_confidence: Annotated[
+        float, Option(metavar="P", help="Give no label where its probability is under this.")
+    ] = 0.0,
 ) -> None:
     """Label images. Prints each one's path, label and probability.
 
@@ -33,45 +36,44 @@ def predict(
     """
     if json and csv:
         raise InputError("--json and --csv are two formats: choose one")
+    if not 0 <= min_confidence <= 1:
+        raise InputError(f"--min-confidence is {min_confidence:g}, but should be from 0 to 1")
     from ..data.decoding import refusing_truncated_files
     from ..hardware import default_device
+    from ..model.predicting import answer, images_at, probabilities
     from ..runs.loading import load
-    from ..runs.predicting import images_at, probabilities
 
     form = "json" if json else "csv" if csv else "text"
     # An unreadable image costs none of the others: it is named, and the end is an error.
     paths = chain(*map(images_at, images))
     model = load(run).to(default_device())
-    write, failures = _writer(form, model.classes), 0
+    write, failures, abstained = _writer(form, model.classes), 0, 0
     with refusing_truncated_files(), tqdm(unit="image", delay=2, leave=False) as bar:
         for path, result in probabilities(model, paths, as_domainbed, bit_depth):
             if isinstance(result, InputError):
                 failures += 1
                 notify(str(result))
             else:
-                by_class = dict(zip(model.classes, result, strict=True))
-                write(path, max(by_class, key=by_class.__getitem__), by_class)
+                write(line := answer(path, model.classes, result, min_confidence))
+                abstained += line["label"] is None
             bar.update()
+    if abstained:
+        notify(f"{abstained} of {bar.n} images are under --min-confidence, and have no label")
     if failures:
         raise InputError(f"{failures} of {bar.n} images can't be read; the others are labelled")
 
 
-def _writer(form: str, classes: Sequence[str]) -> Callable[[str, str, dict[str, float]], object]:
-    """It takes a path, its label and the probabilities."""
-    if form == "json":
-        return lambda path, label, by_class: print(
-            dumps({"path": path, "label": label, "probabilities": by_class})
-        )
+def _writer(form: str, classes: Sequence[str]) -> Callable[[dict[str, Any]], None]:
+    def write(line: dict[str, Any]) -> None:
+        names, chances = (line["path"], line["label"] or ""), line["probabilities"].values()
+        if form == "json":
+            print(dumps(line))
+        elif form == "csv":
+            numbers = (f"{p:.6f}" for p in (max(chances), *chances))
+            print(csv_line([*map(for_spreadsheet, names), *numbers]))
+        else:
+            print(*map(visible, names), f"{max(chances):.3f}", sep="\t")
+
     if form == "csv":
         print(csv_line(["path", "label", "probability", *(f"p({name})" for name in classes)]))
-        return lambda path, label, by_class: print(
-            csv_line(
-                [
-                    *(for_spreadsheet(path), for_spreadsheet(label)),
-                    *(f"{p:.6f}" for p in (by_class[label], *by_class.values())),
-                ]
-            )
-        )
-    return lambda path, label, by_class: print(
-        f"{visible(path)}\t{visible(label)}\t{by_class[label]:.3f}"
-    )
+    return write

@@ -3,6 +3,7 @@
 The draws are made on the CPU. They are applied on the batch's device, without waiting for it.
 """
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional as F
+
+from ..config import AUGMENTATIONS
 
 CROP_AREA = (0.7, 1.0)
 CROP_RATIO = (3 / 4, 4 / 3)
@@ -27,16 +30,21 @@ class Draws(NamedTuple):
     gray: Tensor  # [B]
 
 
-def draw(random: np.random.Generator, extents: NDArray[np.int32]) -> Draws:
-    """Draws for images whose files have the widths and heights `extents`, [B, 2]."""
+def draw(
+    random: np.random.Generator, extents: NDArray[np.int32], kinds: Collection[str] = AUGMENTATIONS
+) -> Draws:
+    """For images whose files have the widths and heights `extents`, [B, 2].
+
+    All are drawn whatever the `kinds`, so that switching one off leaves the others as they were.
+    """
     n = len(extents)
-    factors = random.uniform(-JITTER, JITTER, (n, 4)) + np.array([1, 1, 1, 0])
+    jitter, boxes = random.uniform(-JITTER, JITTER, (n, 4)), _draw_boxes(random, extents)
     return Draws(
-        box=torch.from_numpy(_draw_boxes(random, extents)).float(),
-        flip=torch.from_numpy(random.random(n) < 0.5),
+        box=torch.from_numpy(np.where("crop" in kinds, boxes, [0, 0, 1, 1])).float(),
+        flip=torch.from_numpy((random.random(n) < 0.5) & ("flip" in kinds)),
         order=torch.from_numpy(random.random((n, 4)).argsort(axis=1)),
-        factors=torch.from_numpy(factors).float(),
-        gray=torch.from_numpy(random.random(n) < GRAY_CHANCE),
+        factors=torch.from_numpy(jitter * ("colour" in kinds) + np.array([1, 1, 1, 0])).float(),
+        gray=torch.from_numpy((random.random(n) < GRAY_CHANCE) & ("grey" in kinds)),
     )
 
 

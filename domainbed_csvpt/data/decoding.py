@@ -73,6 +73,28 @@ def open_image(
     raise InputError(f"can't read the image {path} ({cause})")
 
 
+def from_memory(image: Any, bit_depth: int | None) -> Image.Image:
+    """A Pillow image, or an array of [height, width] and perhaps channels, as its file would be."""
+    try:
+        if isinstance(image, Image.Image):
+            return _as_seen(image, None, bit_depth or 16)
+        values = np.asarray(image)
+        values = values[..., 0] if values.shape[2:] == (1,) else values
+        if values.ndim < 2 or values.shape[2:] not in ((), (3,), (4,)) or not values.size:
+            raise ValueError(
+                f"its shape is {values.shape}, not [height, width] and 1, 3 or 4 channels"
+            )
+        peak = int(values.max()) if values.dtype == np.uint16 else None
+        if values.dtype != np.uint8:
+            white = 2 ** (bit_depth or 16) - 1 if peak is not None else 255
+            values = _eight_bits(values, 1 if values.dtype.kind in "fb" else white)
+        seen = _as_seen(Image.fromarray(values), None, 16)
+    except (OSError, ValueError, TypeError) as error:
+        raise InputError(f"can't read an image in memory ({error})") from error
+    seen.info[PEAK] = peak
+    return seen
+
+
 def looks_shallow(image_peak: int | None) -> bool:
     """As 10-, 12- or 14-bit data in a 16-bit file do."""
     return image_peak is not None and image_peak < 2**14
@@ -86,8 +108,8 @@ def shallow_error(place: str, peak: int, setting: str = "set bit_depth=") -> Inp
     )
 
 
-def _as_seen(image: Any, file: BinaryIO, bits: int) -> Image.Image:
-    is_deep_colour = any(";16" in _raw_mode(tile) for tile in image.tile) and len(image.mode) > 2
+def _as_seen(image: Any, file: BinaryIO | None, bits: int) -> Image.Image:
+    is_deep_colour = file and any(";16" in _raw_mode(tile) for tile in image.tile)
     image.load()  # which turns a TIFF upright
     peak, seen = None, image
     if image.mode.startswith(("I", "F")):
@@ -96,7 +118,7 @@ def _as_seen(image: Any, file: BinaryIO, bits: int) -> Image.Image:
         if "transparency" in image.info:
             grey[values == image.info["transparency"]] = 255
         peak, seen = None if image.mode == "F" else int(values.max()), Image.fromarray(grey)
-    elif is_deep_colour and image.mode in ("RGB", "RGBA"):
+    elif file and is_deep_colour and image.mode in ("RGB", "RGBA"):
         pixels = np.array(image)  # Pillow has kept each value's high byte
         peak = 256 * int(pixels[..., :3].max()) + 255
         if bits < 16:

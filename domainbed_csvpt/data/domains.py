@@ -4,7 +4,7 @@ import hashlib
 import os
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -14,6 +14,7 @@ from .names import check_names, one_spelling
 from .splits import Indices
 
 Listing = Mapping[str, Sequence[str]]  # a domain's image files, by class
+NO_DOMAIN = "(no domain)"  # the name of images that come with none
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Domain:
     labels: Indices
     as_domainbed: bool = False  # its files are decoded as DomainBed does, not as a person sees them
     bit_depth: int | None = None
+    groups: Mapping[str, str] = field(default_factory=dict)  # by path: what no split may part
 
     def __post_init__(self) -> None:
         # On Windows, NumPy 1 makes 32-bit integers, which torch's losses refuse.
@@ -88,7 +90,7 @@ def _with_one_spelling(found: Mapping[str, tuple[str, Listing]]) -> dict[str, tu
 
 
 def label_by_name(
-    found: Mapping[str, tuple[str, Listing]], as_domainbed: bool = False
+    found: Mapping[str, tuple[str, Listing]], as_domainbed: bool = False, *, trains: bool = True
 ) -> tuple[list[Domain], list[str]]:
     """Each domain's root and files, by its name -> the domains and the class names, both sorted."""
     found = _with_one_spelling(found)
@@ -96,9 +98,9 @@ def label_by_name(
     check_names("domains", [found.keys()])
     check_names("classes", list(held.values()))
     classes = sorted(set().union(*held.values()))
-    if len(classes) < 2:
+    if trains and len(classes) < 2:
         raise InputError(f"there is only the class {classes[0]!r}, and a classifier needs two")
-    for name, own in held.items():
+    for name, own in held.items() if trains else ():
         if len(held) > 1 and all(own.isdisjoint(held[other]) for other in held if other != name):
             raise InputError(
                 f"domain {name} shares no class with another domain (it has "

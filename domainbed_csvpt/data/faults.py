@@ -18,6 +18,7 @@ from .decoding import PEAK, looks_shallow, open_image, refusing_truncated_files,
 from .domains import Domain
 
 _CHUNK = 1024
+_MOST_NOTES = 8
 
 
 def unreadable_images(domains: Sequence[Domain]) -> dict[str, str]:
@@ -42,9 +43,12 @@ def unreadable_images(domains: Sequence[Domain]) -> dict[str, str]:
 
 
 def lacking_classes(domains: Sequence[Domain], classes: Sequence[str]) -> Iterator[str]:
-    for domain in domains:
-        if lacking := domain.lacking(classes):
-            yield f"domain {domain.name} has no images of {', '.join(lacking)}"
+    found = [(domain, lacking) for domain in domains if (lacking := domain.lacking(classes))]
+    if len(found) > _MOST_NOTES:
+        yield f"{len(found)} of the {len(domains)} domains have no images of some classes"
+        return
+    for domain, lacking in found:
+        yield f"domain {domain.name} has no images of {', '.join(lacking)}"
 
 
 def files_in_two_domains(domains: Sequence[Domain]) -> list[list[str]]:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
 
-from ..config import EVAL_BATCH_SIZE
+from ..config import AUGMENTATIONS, EVAL_BATCH_SIZE
 from ..hardware import usable_cores
 from . import augment
 from .cache import ImageCache
@@ -54,8 +54,15 @@ class ImageFeed:
     """Image files, through the cache. Threads gather the bytes ahead, and the device augments."""
 
     def __init__(
-        self, domains: Sequence[Domain], size: int, device: torch.device, *, cached: bool = True
+        self,
+        domains: Sequence[Domain],
+        size: int,
+        device: torch.device,
+        augmentations: Sequence[str] = AUGMENTATIONS,
+        *,
+        cached: bool = True,
     ) -> None:
+        self._augmentations = augmentations
         self.domains, self.size, self.device = domains, size, device
         self.sizes = sizes_of(domains)
         self.digest = digest(domains)
@@ -85,7 +92,8 @@ class ImageFeed:
         labels = np.concatenate([self.labels(domain)[indices] for domain, indices in request.parts])
         tensors = [torch.from_numpy(pixels), torch.from_numpy(labels)]
         if request.augmented:
-            tensors += augment.draw(np.random.default_rng(request.seed), extents[0])
+            random = np.random.default_rng(request.seed)
+            tensors += augment.draw(random, extents[0], self._augmentations)
         return [tensor.pin_memory() for tensor in tensors] if self._pins else tensors
 
     def _read(self, domain: int, indices: Indices, fields: Sequence[str]) -> list[Any]:

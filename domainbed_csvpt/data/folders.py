@@ -11,7 +11,7 @@ from unicodedata import normalize
 import numpy as np
 
 from ..errors import InputError
-from .domains import Domain, Listing, label_by_name
+from .domains import NO_DOMAIN, Domain, Listing, label_by_name
 from .listing import (
     EXTENSIONS,
     STOCK_EXTENSIONS,
@@ -27,12 +27,18 @@ _LAYOUT = "DATA/<domain>/<class>/<images>"
 _FOLDERS_TO_SURVEY = 5000
 
 
-def read_domains(data: Path, as_domainbed: bool = False) -> tuple[list[Domain], list[str]]:
-    """The domains and the class names, both sorted. Labels go by name over all domains."""
+def read_domains(
+    data: Path, as_domainbed: bool = False, *, undivided: bool = False, trains: bool = True
+) -> tuple[list[Domain], list[str]]:
+    """The domains and the class names, both sorted. Labels go by name over all domains.
+
+    With `undivided`, `DATA/<class>/<images>` is read too, as one domain.
+    """
     if not data.is_dir():
         raise InputError(f"there is no folder {data}")
+    flat = undivided and _likeliest_root(data) == Path(os.path.abspath(data)).parent
     try:
-        roots = _domain_folders(data)
+        roots = {NO_DOMAIN: data} if flat else _domain_folders(data)
         found = {
             name: (str(root), _read_classes(root, as_domainbed)) for name, root in roots.items()
         }
@@ -42,9 +48,9 @@ def read_domains(data: Path, as_domainbed: bool = False) -> tuple[list[Domain], 
         for root, listing in found.values():
             if empty := sorted(c for c in listing if normalize("NFC", c) not in filled):
                 raise InputError(f"{Path(root, empty[0])} holds no images: fill it, or remove it")
-        return label_by_name(found, as_domainbed)
+        return label_by_name(found, as_domainbed, trains=trains)
     except InputError as error:
-        raise InputError(_wrong_level(data) or str(error)) from None
+        raise InputError((not flat and _wrong_level(data, undivided)) or str(error)) from None
 
 
 def read_client_folder(folder: Path, classes: Sequence[str]) -> Domain:
@@ -108,14 +114,29 @@ def _further(folder: Path, paths: Sequence[str]) -> set[str]:
     return set(nested) if 2 * len(nested) > len(paths) else set()
 
 
-def _wrong_level(data: Path) -> str | None:
-    """The path to use, if most images lie where another folder than `data` would have them."""
-    here, votes = Path(os.path.abspath(data)), Counter[Path]()
+def _likeliest_root(data: Path) -> Path | None:
+    """The folder that most of the images under `data` have as their DATA."""
+    votes = _votes(Path(os.path.abspath(data)))
+    return votes.most_common(1)[0][0] if votes.total() else None
+
+
+def _votes(here: Path) -> Counter[Path]:
+    votes = Counter[Path]()
     with suppress(InputError, OSError):
         for folder in islice(folders_under(here), _FOLDERS_TO_SURVEY):
             votes[folder.parent.parent] += len(list(images_in(folder)))
+    return votes
+
+
+def _wrong_level(data: Path, undivided: bool) -> str | None:
+    """The path to use, if most images lie where another folder than `data` would have them."""
+    votes = _votes(here := Path(os.path.abspath(data)))
     if not votes.total() or (best := votes.most_common(1)[0][0]) == here:
         return None
+    if undivided and here.is_relative_to(best):
+        return (
+            f"{data} has no class folders: lay the images out as {_LAYOUT} or DATA/<class>/<images>"
+        )
     if here.is_relative_to(best):
         return _too_low(data, here, best)
     rivals = [folder for folder in +votes if folder.parent == best.parent and folder != best]
@@ -131,7 +152,7 @@ def _too_low(data: Path, here: Path, best: Path) -> str:
     with suppress(OSError):
         if any(_names_in(domain) & _names_in(d) for d in subfolders(best) if d != domain):
             return f"{fault}: pass {best}, {'one level' if one_up else 'two levels'} up, as DATA"
-    return f"{fault}: lay the images out as {_LAYOUT}, even for a single domain"
+    return f"{fault}: lay the images out as {_LAYOUT}, even for a single domain, or use csvpt auto"
 
 
 def _names_in(folder: Path) -> set[str]:

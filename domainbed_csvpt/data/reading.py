@@ -1,6 +1,6 @@
 """A folder or a CSV file -> domains whose every image can be read."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,18 +17,25 @@ _ARCHIVES = (".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".7z", ".rar")
 _WORKBOOKS = (".xlsx", ".xls", ".ods", ".numbers")
 
 
-def list_data(data: Path) -> tuple[list[Domain], list[str]]:
-    """What a user's DATA holds. A whole benchmark is read as DomainBed reads it."""
+def list_data(
+    data: Path, columns: Mapping[str, str] | None = None, *, trains: bool = True
+) -> tuple[list[Domain], list[str]]:
+    """What a user's DATA holds. A whole benchmark is read as DomainBed reads it.
+
+    With `columns`, be they none, it is taken as it comes: it need have no domains.
+    """
     refuse_link_loop(data)
     if data.is_file():
         if data.suffix.lower() in _ARCHIVES:
             raise InputError(f"{data} is an archive: unpack it, and pass its folder")
         if data.suffix.lower() in _WORKBOOKS:
             raise InputError(f"{data} is a workbook: save it as UTF-8 CSV")
-        return read_table(data)
+        return read_table(data, columns, trains=trains)
     if not data.exists():
         raise InputError(f"there is no folder or CSV file {data}")
-    domains, classes = read_domains(data)
+    if columns:
+        raise InputError(f"columns are those of a CSV file, and {data} is a folder")
+    domains, classes = read_domains(data, undivided=columns is not None, trains=trains)
     if any(benchmark.is_whole(sizes_of(domains)) for benchmark in BENCHMARKS.values()):
         return read_domains(data, as_domainbed=True)
     return domains, classes

@@ -43,7 +43,7 @@ def take_turn(
 
 
 def feed_of(task: Task, domains: Sequence[Domain]) -> Feed:
-    images = ImageFeed(domains, task.backbone.image_size, task.device)
+    images = ImageFeed(domains, task.backbone.image_size, task.device, task.settings.augmentations)
     return with_activations(images, task.kind, task.backbone, task.settings)
 
 

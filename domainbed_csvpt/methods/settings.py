@@ -47,6 +47,10 @@ def ignored(
     fields = _model(method.Settings, federated).model_fields
     defaults = {key: field.get_default(call_default_factory=True) for key, field in fields.items()}
     own = method.ignores(defaults | dict(method.defaults) | dict(values)) | method.fixed.keys()
+    if not (defaults | dict(method.defaults) | dict(values) | dict(method.fixed))[
+        "data_augmentation"
+    ]:
+        own.add("augmentations")
     others = setting_owners(federated=True).keys() - fields.keys()
     return values.keys() & (own | others)
 

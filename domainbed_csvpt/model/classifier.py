@@ -13,6 +13,7 @@ from ..config import Settings
 from ..errors import InputError
 from .adapters import AttentionChanges
 from .encoder import Encoder
+from .predicting import classify
 from .prompts import Prompts
 from .tower import Tower
 
@@ -43,6 +44,14 @@ class Classifier(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         return self.head(self.features(images))
+
+    def classify(self, images: Any, *, min_confidence: float = 0.0) -> list[dict[str, Any]]:
+        """Each image's `path`, `label` and `probabilities`, as `csvpt predict --json` has them.
+
+        `images` is one or a list of: files, folders, Pillow images, and arrays of [height, width,
+        channels]. Below `min_confidence`, the label is None.
+        """
+        return classify(self, images, min_confidence)
 
     def features(self, images: Tensor) -> Tensor:
         """The backbone's image feature, under the prompts."""

@@ -13,7 +13,7 @@ from ..backbones import Backbone
 from ..backbones.block import Block, Changes
 from ..backbones.families import inspect_vit
 from ..backbones.vit import ViT
-from ..config import EVAL_BATCH_SIZE, Settings
+from ..config import EVAL_BATCH_SIZE, IMAGENET_MEAN, IMAGENET_STD, Settings
 from ..display import notify
 from ..errors import RunError, describe, is_out_of_memory
 from ..hardware import DTYPES, resolve_precision, run_in
@@ -21,9 +21,6 @@ from ..swapping import swapped
 from .adapters import AttentionChanges
 from .patching import PromptHooks
 from .prompts import Prompts
-
-IMAGENET_MEAN = (0.485, 0.456, 0.406)
-IMAGENET_STD = (0.229, 0.224, 0.225)
 
 # The least training work, in floating-point operations, that repays compiling.
 _WORTH_COMPILING = {"cuda": 3e15, "cpu": 1e15}

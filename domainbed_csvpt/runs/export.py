@@ -32,8 +32,6 @@ class _Standalone(nn.Module):
 
 def export_onnx(run: Path, out: Path) -> tuple[Classifier, float]:
     """Also gives the largest gap between onnxruntime's logits and PyTorch's, on random images."""
-    if out.suffix.lower() != ".onnx":
-        raise InputError(f"--out {out} should end in .onnx")
     check_output(out)
     onnx, runtime, _ = (
         import_extra(name, "onnx") for name in ("onnx", "onnxruntime", "onnxscript")

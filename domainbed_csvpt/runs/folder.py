@@ -26,6 +26,8 @@ DESCRIPTION = "model.json"
 STOCK_MODEL = "model.pkl"
 CHECKPOINT = "checkpoint.pt"
 DONE = "done"
+BACKBONE = "backbone"  # a folder, in an exported run
+AUTO = "auto.json"
 STOPPED_KEY = "stopped_early"  # in the last record, with the reason
 HALVED = ".halved"  # asks the job to end where it is
 

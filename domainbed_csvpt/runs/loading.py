@@ -22,7 +22,15 @@ from ..methods.registry import all_methods, methods
 from ..methods.rounds import for_prediction
 from ..methods.settings import configure
 from ..model.classifier import Classifier
-from .folder import DESCRIPTION, STOCK_MODEL, TENSORS, RunFolder, check_format, read_torch_file
+from .folder import (
+    BACKBONE,
+    DESCRIPTION,
+    STOCK_MODEL,
+    TENSORS,
+    RunFolder,
+    check_format,
+    read_torch_file,
+)
 
 
 class _Versioned(BaseModel):
@@ -35,6 +43,7 @@ class _Description(BaseModel):
     hparams: dict[str, Any]
     backbone_fingerprint: str
     backbone_revision: str | None = None
+    holds_backbone: bool = False
 
 
 def load(run: str | os.PathLike[str]) -> Classifier:
@@ -54,6 +63,9 @@ def load_named(run: Path, **changes: Any) -> tuple[str, Classifier]:
     known = {k: v for k, v in description.hparams.items() if k in method.Settings.model_fields}
     # Prediction's length is unknown, so it is not compiled.
     settings = configure(method, known | {"compile": False} | changes)
+    if description.holds_backbone:
+        held = (source.parent / BACKBONE).absolute()
+        settings = settings.changed(backbone=f"{settings.backbone.partition(':')[0]}:{held}")
     weights = description.backbone_fingerprint, description.backbone_revision
     backbone = stored_backbone(settings.backbone, settings.image_size, *weights)
     with torch.random.fork_rng(devices=[]):
@@ -63,8 +75,8 @@ def load_named(run: Path, **changes: Any) -> tuple[str, Classifier]:
     if wrong := [
         name for name in sorted({*found, *expected}) if found.get(name) != expected.get(name)
     ]:
-        held, needed = ({n: shapes.get(n) for n in wrong[:4]} for shapes in (found, expected))
-        raise InputError(f"{source} holds {held}, but this {description.algorithm} has {needed}")
+        there, needed = ({n: shapes.get(n) for n in wrong[:4]} for shapes in (found, expected))
+        raise InputError(f"{source} holds {there}, but this {description.algorithm} has {needed}")
     if broken := [name for name, tensor in tensors.items() if not tensor.isfinite().all()]:
         raise InputError(f"{source} has values that are not finite in {', '.join(broken)}")
     model.load_state_dict(tensors)
@@ -78,6 +90,11 @@ def _read(path: Path) -> tuple[_Description, dict[str, Tensor], Path]:
         return *_read_run(path), path / TENSORS
     if (path / STOCK_MODEL).exists():
         path /= STOCK_MODEL
+    if path.is_file() and path.suffix.lower() == ".onnx":
+        raise InputError(
+            f"{path} is an ONNX file, which onnxruntime runs: pass the run folder that it was "
+            "exported from, or one from csvpt export RUN --out FOLDER"
+        )
     if path.is_file():
         return *_read_stock(path), path
     if path.is_dir():

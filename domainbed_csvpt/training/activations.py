@@ -15,7 +15,7 @@ from torch.nn import functional as F
 from tqdm import tqdm
 
 from ..backbones import Backbone
-from ..config import EVAL_BATCH_SIZE, Settings
+from ..config import AUGMENTATIONS, EVAL_BATCH_SIZE, Settings
 from ..data.cache import ImageCache
 from ..data.domains import Domain
 from ..data.feeds import Batch, Feed, ImageFeed, Request, in_batches, plain_requests
@@ -57,8 +57,10 @@ class Activations:
         if block:
             maker += f" block {block}"
             row = np.dtype(("<f2", (backbone.vit.tokens, backbone.vit.width)))
+        self._augmentations = settings.augmentations
+        off = "".join(f" no {kind}" for kind in AUGMENTATIONS if kind not in self._augmentations)
         self.shelves = [
-            Shelf(f"{maker} view {view}" if view else maker, row, partial(self._compute, view))
+            Shelf(f"{maker} view {view}{off}" if view else maker, row, partial(self._compute, view))
             for view in range(1 + views)
         ]
         self._cache = ImageCache.from_environment()
@@ -131,7 +133,9 @@ class Activations:
     def _pixels(
         self, view: int, domain: Domain, images: Indices, size: int
     ) -> Iterator[torch.Tensor]:
-        feed = ImageFeed([domain], self._backbone.image_size, self._device, cached=False)
+        feed = ImageFeed(
+            [domain], self._backbone.image_size, self._device, self._augmentations, cached=False
+        )
         if not view:
             yield from (x for x, _ in feed.batches(plain_requests(0, images, size)))
             return

@@ -77,7 +77,9 @@ def fit_folder(
             return run
         for note in data.notes:
             notify(note)
-        feed = ImageFeed(data.domains, backbone.image_size, default_device())
+        feed = ImageFeed(
+            data.domains, backbone.image_size, default_device(), settings.augmentations
+        )
         torch.default_generator.manual_seed(plan.seed)
         loop = Loop(kind.for_new_run(backbone, data.classes, settings), feed, plan, run, header)
         with tqdm(desc=algorithm, total=plan.steps, initial=loop.next_step, unit="step") as bar:
