@@ -9,7 +9,7 @@ OLDEST_OPEN_CLIP := 3.3.0
 override DATA := $(value DATA)
 export DATA
 demo: .venv/installed
-	$(BIN)/csvpt demo $${DATA:+--data "$$DATA"}
+	$(BIN)/csvpt demo --card demo-card.html $${DATA:+--data "$$DATA"}
 
 test: .venv/installed-for-tests
 	$(BIN)/ruff check .

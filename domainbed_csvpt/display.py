@@ -21,6 +21,13 @@ def notify(note: str) -> None:
     tqdm.write(visible(f"csvpt: {note}"), file=sys.stderr)
 
 
+def duration(seconds: float) -> str:
+    units = ("days", 86400), ("hours", 3600), ("minutes", 60)
+    name, length = next((unit for unit in units if seconds >= 2 * unit[1]), ("seconds", 1))
+    count = max(round(seconds / length), 1)
+    return f"{count:,} {name}" if count > 1 else "1 second"
+
+
 def for_spreadsheet(text: str) -> str:
     """A cell that begins like a formula gets the apostrophe that marks text."""
     return "'" + text if re.match(r"\s*[=+\-@]|[\t\r]", text) else text

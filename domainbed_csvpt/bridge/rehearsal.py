@@ -3,11 +3,9 @@
 import io
 import math
 import sys
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import redirect_stdout
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -26,13 +24,12 @@ from ..sweep.halving import rungs_of
 from ..sweep.jobs import Job
 from ..training.activations import Activations, activations_for
 from ..training.plan import Plan
+from ..training.timing import seconds_of, seconds_to_store
 from .baselines import device_for
 from .feeds import dataset_digest, domain_of
 from .job import job_hparams, job_plan, open_dataset
 from .names import is_ours
 from .settings import resolve, uses_our_backbone
-
-_LONG_SECONDS = 1.0  # work that takes longer is not repeated to time it warm
 
 
 @dataclass(frozen=True)
@@ -122,16 +119,7 @@ class Rehearsal:
         if kind in self._passes and stored.size <= ImageCache.from_environment().limit:
             return 0.0
         self._passes.add(kind)
-        if not (lacking := stored.lacking()):
-            return 0.0
-        images = torch.randn(EVAL_BATCH_SIZE, *trial.dataset.input_shape, device=device)
-        work = (
-            partial(stored.encoder.input_of, stored.block)
-            if stored.block
-            else partial(stored.encoder, training=False)
-        )
-        with torch.no_grad():
-            return lacking * _time(lambda: work(images), device) / len(images)
+        return seconds_to_store(stored, trial.dataset.input_shape[-1], device)
 
     def _try(self, job: Job) -> Trial:
         name, hparams = job.args["dataset"], job_hparams(job)
@@ -187,22 +175,8 @@ def _seconds_an_image(job: Job, trial: Trial, stored: Activations | None) -> tup
         method.skip_start()
     labels = torch.arange(size, device=device) % dataset.num_classes
     batches = [(x, labels) for x in torch.randn(sources, size, *shape, device=device)]
-    step = _time(lambda: algorithm.update(batches), device)
+    step = seconds_of(lambda: algorithm.update(batches), device)
     images = torch.randn(EVAL_BATCH_SIZE, *scored, device=device)
     with torch.no_grad():
-        evaluation = _time(lambda: algorithm.eval().predict(images), device)
+        evaluation = seconds_of(lambda: algorithm.eval().predict(images), device)
     return step / (sources * size), evaluation / EVAL_BATCH_SIZE
-
-
-def _time(work: Callable[[], object], device: torch.device) -> float:
-    def once() -> float:
-        began = time.perf_counter()
-        work()
-        if device.type != "cpu":
-            torch.accelerator.synchronize()
-        return time.perf_counter() - began
-
-    first = once()
-    if first > _LONG_SECONDS and device.type == "cpu":
-        return first
-    return (once() + once()) / 2  # two, because some algorithms alternate two kinds of step

@@ -11,9 +11,11 @@ from typer import Option
 from .. import __version__
 from ..errors import InputError, RunError, describe, is_out_of_memory
 from . import (
+    auto,
     demo,
     distance,
     doctor,
+    evaluate,
     explain,
     export,
     federate,
@@ -31,8 +33,9 @@ _USAGE_ERROR: Any = next(c for c in typer.BadParameter.__mro__ if c.__name__ == 
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 for _command in (
-    *(demo.demo, doctor.doctor, fit.fit, federate.federate, distance.distance, predict.predict),
-    *(export.export, explain.explain, sweep.sweep, report.report, resume.resume),
+    *(demo.demo, doctor.doctor, auto.auto, fit.fit, evaluate.evaluate, predict.predict),
+    *(export.export, federate.federate, distance.distance),
+    *(explain.explain, sweep.sweep, report.report, resume.resume),
 ):
     app.command(cls=Command)(_command)
 app.command(context_settings={"allow_extra_args": True, "allow_interspersed_args": False})(

@@ -1,37 +1,66 @@
 """`csvpt demo`."""
 
 import os
+import shutil
+import time
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, mkdtemp
 from typing import Annotated
 
 from typer import Option
 
 from ..config import HOLDOUT_FRACTION
+from ..display import visible
 from ..errors import InputError
+from ..files import check_output
 from .options import DATA_HELP
 
 _BACKBONE = "hf:facebook/dinov2-small"
 _IMAGE_SIZE = 112
 _BATCH_SIZE = 8
 _STEPS = 50
+_IMAGES_A_MINUTE = 400
 
 
 def demo(
     data: Annotated[Path | None, Option(help=f"{DATA_HELP} Default: drawn shapes.")] = None,
+    card: Annotated[
+        Path | None, Option(help="Where to write the model card. Default: a temporary folder.")
+    ] = None,
 ) -> None:
-    """Compare LinearProbe and CSVPT on DINOv2-S, with the last domain left out.
+    """Compare LinearProbe and CSVPT on DINOv2-S, with the last domain left out, then run auto.
 
     Example: csvpt demo
     """
     from ..data.shapes import draw_shapes
 
+    if card:
+        check_output(card)
     with TemporaryDirectory(prefix="csvpt-demo-") as scratch:
         os.environ.setdefault("CSVPT_CACHE", str(Path(scratch, "cache")))
         if data is None:
             data = Path(scratch, "shapes")
             draw_shapes(data, per_class=20)
         _compare(data, Path(scratch))
+        _auto(data, Path(scratch, "auto"), card)
+
+
+def _auto(data: Path, run: Path, card: Path | None) -> None:
+    from ..auto.request import Request
+    from ..auto.running import run_auto
+    from ..auto.wording import findings_in_words
+    from ..data.reading import list_data
+    from ..runs.folder import CARD
+
+    domains = list_data(data)[0]
+    minutes = max(sum(len(domain.paths) for domain in domains) / _IMAGES_A_MINUTE, 1)
+    settings = {"backbone": _BACKBONE, "image_size": _IMAGE_SIZE}
+    request = Request(data, run, minutes, [domains[-1].name], 0, {}, settings)
+    print("\ncsvpt auto, on the same:", flush=True)
+    print(*map(visible, findings_in_words(run_auto(request, time.monotonic()))), sep="\n")
+    card = card or Path(mkdtemp(prefix="csvpt-demo-"), CARD)
+    shutil.copyfile(run / CARD, card)
+    print(f"Open its card in a browser: {card}")
 
 
 def _compare(data: Path, scratch: Path) -> None:

@@ -5,11 +5,13 @@ from typing import Annotated
 
 from typer import Argument
 
-from .options import DATA_HELP, Assignments, assigned
+from .options import ANY_DATA_HELP, Assignments, Columns, assigned, named_columns
 
 
 def doctor(
-    data: Annotated[Path | None, Argument(help=DATA_HELP)] = None, assignments: Assignments = None
+    data: Annotated[Path | None, Argument(help=ANY_DATA_HELP)] = None,
+    columns: Columns = None,
+    assignments: Assignments = None,
 ) -> None:
     """Check the plugin, DomainBed, the weights, the device, and the data if given.
 
@@ -25,4 +27,4 @@ def doctor(
     settings = configure(Method, typed(assigned(assignments)))
     examine_setup(settings)
     if data is not None:  # only that it can't be used is an error
-        examine_data(data, settings)
+        examine_data(data, named_columns(columns), settings)

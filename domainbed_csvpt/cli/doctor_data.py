@@ -1,28 +1,37 @@
 """`csvpt doctor DATA`."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
+import torch
 
+from ..auto.sizing import SMALL_BACKBONE
+from ..backbones import load_backbone
 from ..config import Settings
 from ..data.benchmarks import BENCHMARKS, Benchmark
-from ..data.domains import Domain, sizes_of
+from ..data.copies import clusters_of, members_of, near_copies
+from ..data.domains import NO_DOMAIN, Domain, sizes_of
 from ..data.faults import files_in_two_domains, lacking_classes, unreadable_images
 from ..data.folders import read_domains
 from ..data.listing import EXTENSIONS, files_in, folders_under, subfolders
 from ..data.reading import at_depth, list_data
 from ..display import text_table, visible
 from ..errors import InputError, describe
+from ..hardware import default_device
+from ..training.activations import Activations
+
+_MOST_COLUMNS = 8
+_SMALL_SIZE = 70
 
 
-def examine_data(data: Path, settings: Settings) -> None:
+def examine_data(data: Path, columns: Mapping[str, str], settings: Settings) -> None:
     """`data` is one dataset, or DomainBed's --data_dir."""
     if any((data / benchmark.folder).is_dir() for benchmark in BENCHMARKS.values()):
         _examine_benchmarks(data)
     else:
-        _examine_dataset(data, settings)
+        _examine_dataset(data, columns, settings)
 
 
 def _examine_benchmarks(data_dir: Path) -> None:
@@ -41,21 +50,24 @@ def _examine_benchmarks(data_dir: Path) -> None:
         raise InputError(f"{' and '.join(unusable)} can't be used")
 
 
-def _examine_dataset(data: Path, settings: Settings) -> None:
-    listed, classes = list_data(data)
+def _examine_dataset(data: Path, columns: Mapping[str, str], settings: Settings) -> None:
+    listed, classes = list_data(data, columns)
     unreadable = unreadable_images(at_depth(listed, settings.bit_depth))
     domains = [domain.without(unreadable) for domain in listed]
     sizes = sizes_of(domains)
-    _say("data", f"{len(domains)} domains, {len(classes)} classes, {sum(sizes.values()):,} images")
-    counts = np.stack([np.bincount(d.labels, minlength=len(classes)) for d in domains], axis=1)
-    rows = [[name, *map(str, row)] for name, row in zip(classes, counts, strict=True)]
-    print(f"\n{text_table(['class', *sizes], [*rows, ['(all)', *map(str, sizes.values())]])}\n")
+    count = "no" if NO_DOMAIN in sizes else len(domains)
+    _say("data", f"{count} domains, {len(classes)} classes, {sum(sizes.values()):,} images")
+    print(f"\n{_counts(domains, classes)}\n")
+    if NO_DOMAIN in sizes:
+        _say("domains", "none: csvpt auto and evaluate take such data, and fit does not")
     for benchmark in BENCHMARKS.values():
         if data.resolve().name == benchmark.folder or sizes.keys() == benchmark.sizes.keys():
             _say(benchmark.name, _compared(benchmark, listed, classes))
     faults = [("lacking", note) for note in lacking_classes(domains, classes)]
     faults += [("unreadable", cause) for cause in unreadable.values()]
-    faults += [("leak", f"the same file: {' and '.join(p)}") for p in files_in_two_domains(domains)]
+    leaks = files_in_two_domains(domains)
+    faults += [("leak", f"the same file: {' and '.join(paths)}") for paths in leaks]
+    faults += _copies(at_depth(domains, settings.bit_depth), classes, settings, leaks)
     for kind, fault in faults or [("faults", "none")]:
         _say(kind, fault)
     if data.is_dir() and (ignored := _ignored(data)):
@@ -65,6 +77,43 @@ def _examine_dataset(data: Path, settings: Settings) -> None:
             f"{len(unreadable)} of the images can't be read: mend or remove them, "
             "or set skip_unreadable=true"
         )
+
+
+def _counts(domains: Sequence[Domain], classes: Sequence[str]) -> str:
+    """A column for each domain or, where they would not fit a terminal, a summary of them."""
+    counts = np.stack([np.bincount(d.labels, minlength=len(classes)) for d in domains], axis=1)
+    counts, header = np.vstack([counts, counts.sum(0)]), [domain.name for domain in domains]
+    if len(domains) > _MOST_COLUMNS:
+        header = ["images", "domains with some", "fewest in one", "most in one"]
+        counts = np.stack([counts.sum(1), (counts > 0).sum(1), counts.min(1), counts.max(1)], 1)
+    rows = [[name, *map(str, row)] for name, row in zip([*classes, "(all)"], counts, strict=True)]
+    return text_table(["class", *header], rows)
+
+
+def _copies(
+    domains: Sequence[Domain], classes: Sequence[str], settings: Settings, leaks: list[list[str]]
+) -> Iterator[tuple[str, str]]:
+    """A small backbone finds them well enough, unless another is set."""
+    if not (domains := [domain for domain in domains if domain.paths]):
+        return
+    own = "backbone" in settings.model_fields_set
+    try:
+        backbone = load_backbone(
+            *((settings.backbone, settings.image_size) if own else (SMALL_BACKBONE, _SMALL_SIZE))
+        )
+    except InputError:
+        yield "copies", "not looked for, since that takes a backbone: set one that loads"
+        return
+    stored = Activations(domains, backbone, settings, default_device())
+    features = torch.from_numpy(np.concatenate([stored.rows(i) for i in range(len(domains))]))
+    paths = [path for domain in domains for path in domain.paths]
+    labels, told = np.concatenate([domain.labels for domain in domains]), {*map(frozenset, leaks)}
+    for members in members_of(clusters_of(len(paths), near_copies(domains, features))):
+        if len(set(labels[members])) > 1:
+            labelled = " and ".join(f"{paths[i]} ({classes[labels[i]]})" for i in members)
+            yield "conflict", f"copies with different labels: {labelled}"
+        elif frozenset(paths[i] for i in members) not in told:
+            yield "copies", " and ".join(paths[i] for i in members)
 
 
 def _compared(benchmark: Benchmark, domains: Sequence[Domain], classes: Sequence[str]) -> str:

@@ -5,16 +5,13 @@ from typing import Annotated
 from typer import Option
 
 from ..config import CHECKPOINT_FREQ, STEPS
-from .options import Assignments, Data, NewRun, assigned
+from .options import Assignments, Data, NewRun, TestDomains, assigned
 
 
 def fit(
     data: Data,
     out: NewRun,
-    test_domain: Annotated[
-        list[str] | None,
-        Option(metavar="NAME", help="A domain to score, and never train on. May be repeated."),
-    ] = None,
+    test_domain: TestDomains = None,
     algorithm: Annotated[
         str,
         Option(help="CSVPT, CSVPTPlus, LogisticProbe, ZeroShot, or another of ours or yours."),

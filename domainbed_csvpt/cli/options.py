@@ -1,5 +1,6 @@
 """The arguments that several commands take."""
 
+import re
 from itertools import pairwise, takewhile
 from pathlib import Path
 from typing import Annotated, Any
@@ -18,6 +19,19 @@ Launcher = Annotated[str, Option(help="csvpt, ray or slurm.")]
 Assignments = Annotated[
     list[str] | None,
     Option("--set", metavar="KEY=VALUE", help="A setting, such as lr=3e-4. May be repeated."),
+]
+ANY_DATA_HELP = (
+    "A folder, DATA/<domain>/<class>/<images> or DATA/<class>/<images>, or a CSV file of path and "
+    "label, and perhaps domain and group."
+)
+AnyData = Annotated[Path, Argument(help=ANY_DATA_HELP)]
+Columns = Annotated[
+    str | None,
+    Option(metavar="ROLE=NAME,...", help="A CSV file's own names: path=file,domain=camera."),
+]
+TestDomains = Annotated[
+    list[str] | None,
+    Option(metavar="NAME", help="A domain to score, and never train on. May be repeated."),
 ]
 
 
@@ -57,12 +71,20 @@ class Command(TyperCommand):
         return super().invoke(context)
 
 
-def assigned(assignments: list[str] | None) -> dict[str, str]:
+def assigned(
+    assignments: list[str] | None, flag: str = "--set", form: str = "KEY=VALUE, such as lr=3e-4"
+) -> dict[str, str]:
     values: dict[str, str] = {}
     for assignment in assignments or []:
         key, equals, value = (part.strip() for part in assignment.partition("="))
         if not equals:
-            raise InputError(f"--set {assignment} should be KEY=VALUE, such as lr=3e-4")
+            raise InputError(f"{flag} {assignment} should be {form}")
         if values.setdefault(key, value) != value:
-            raise InputError(f"--set gives {key} twice, as {values[key]} and as {value}")
+            raise InputError(f"{flag} gives {key} twice, as {values[key]} and as {value}")
     return values
+
+
+def named_columns(text: str | None) -> dict[str, str]:
+    """A comma ends a name only before the next role."""
+    parts = re.split(r",(?=[^,=]*=)", text) if text else None
+    return assigned(parts, "--columns", "ROLE=NAME, such as label=species")

@@ -1,11 +1,18 @@
-"""What `csvpt fit` prints at its end."""
+"""What `fit`, `auto` and `evaluate` print at their end."""
 
 import json
+import textwrap
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
+from ..auto.wording import findings_in_words
 from ..display import text_table, visible
-from ..runs.folder import DESCRIPTION, RunFolder
+from ..runs.folder import CARD, DESCRIPTION, RunFolder
 from ..runs.records import select, validation_accuracy
 from ..training.confusion import PICTURE, class_totals, read_confusion
+
+_MOST_ROWS = 10
 
 
 def print_summary(run: RunFolder) -> None:
@@ -37,3 +44,39 @@ def print_summary(run: RunFolder) -> None:
 
 def _share(hits: int, total: int) -> str:
     return f"{hits / total:.0%} of {total}" if total else "none"
+
+
+def print_findings(found: Mapping[str, Any], run: Path) -> None:
+    """Of many domains, the worst are shown."""
+    rows = [
+        [t["name"], f"skipped: {t['skipped']}" if t["skipped"] else f"{t['balanced_accuracy']:.1%}"]
+        for t in found["tried"]
+    ]
+    print(text_table(["tried", "balanced accuracy"], rows, left=2), end="\n\n")
+    if by_domain := found["by_domain"]:
+        rows = [
+            [name, f"{found['images'][name]:,}", f"{by_domain[name]:.1%}"]
+            for name in sorted(by_domain, key=by_domain.get)[:_MOST_ROWS]
+        ]
+        print(text_table(["domain left out", "images", "accuracy"], rows))
+        if len(by_domain) > _MOST_ROWS:
+            print(f"and {len(by_domain) - _MOST_ROWS} more, which do no worse")
+        print()
+    for sentence in [*findings_in_words(found), *(f"Warning: {w}" for w in found["warnings"])]:
+        print(textwrap.fill(visible(sentence), 100))
+    print(f"The model is in {run}, and its card is {run / CARD}")
+
+
+def print_scores(lines: Sequence[Mapping[str, Any]]) -> None:
+    def accuracy(scores: Mapping[str, Any]) -> list[str]:
+        interval = "{:.1%} to {:.1%}".format(*scores["interval"])
+        return [f"{scores['images']:,}", f"{scores['accuracy']:.1%}", interval]
+
+    header, others = (
+        ["images", "accuracy", "95% interval"],
+        ("balanced_accuracy", "macro_f1", "ece"),
+    )
+    rows = [[s["domain"], *accuracy(s), *(f"{s[key]:.1%}" for key in others)] for s in lines]
+    print(text_table(["domain", *header, "balanced", "macro F1", "ECE"], rows), end="\n\n")
+    rows = [[name, *accuracy(scores)] for name, scores in lines[-1]["by_class"].items()]
+    print(text_table(["class", *header], rows))

@@ -10,15 +10,20 @@ from torch.nn import functional as F
 from ..backbones import Backbone
 from ..model.heads import UnitLinear
 from .base import Minibatches, Sources, joined
-from .probe import Probe
-from .prompt_tuning import CSVPT
+from .probe import Probe, ProbeSettings
+from .prompt_tuning import CSVPT, PromptSettings
 
 # Under stock `train`, the probe is fitted to the first minibatches.
 _IMAGES_A_CLASS = 64
 _MOST_STEPS = 100
 
 
+class FastSettings(PromptSettings, ProbeSettings):
+    pass
+
+
 class CSVPTFast(CSVPT):
+    Settings = FastSettings
     defaults = {"prompt_layers": 4, "gate": True, "lora_rank": 4, "lora_lr_scale": 1.0}
     defaults |= {"data_augmentation": False}
     fixed = {"head": "linear", "gate": True}  # or it would not start as the probe
@@ -27,7 +32,7 @@ class CSVPTFast(CSVPT):
 
     def __init__(self, backbone: Backbone, classes: Sequence[str], settings: Any) -> None:
         super().__init__(backbone, classes, settings)
-        self.probe, self.has_started = Probe(settings.class_balanced), False
+        self.probe, self.has_started = Probe(settings), False
 
     @classmethod
     def conditions(cls, hparams: Mapping[str, Any]) -> dict[str, Any]:
@@ -72,4 +77,4 @@ class CSVPTFast(CSVPT):
 
     def _unprompted(self, x: Tensor) -> Tensor:
         """With the gate shut and the updates at zero, the model is the pretrained one."""
-        return self.trained_model().encode(x)
+        return x if x.ndim == 2 else self.trained_model().encode(x)

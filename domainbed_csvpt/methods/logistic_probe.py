@@ -8,23 +8,24 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..backbones import Backbone
-from ..config import ALGORITHM_KEY, Settings
+from ..config import ALGORITHM_KEY
 from ..model.heads import UnitLinear
 from .base import Method, Minibatches, Sources, joined
-from .probe import Probe
+from .probe import Probe, ProbeSettings
 
 
 class LogisticProbe(Method):
     """Our loop shows it the whole splits. Under another, it gathers the minibatches' images."""
 
+    Settings = ProbeSettings
     fixed = {"data_augmentation": False}
     needs = "features"
     baselines = ["ZeroShot"]
     default_steps = 1
 
-    def __init__(self, backbone: Backbone, classes: Sequence[str], settings: Settings) -> None:
+    def __init__(self, backbone: Backbone, classes: Sequence[str], settings: Any) -> None:
         super().__init__(backbone, classes, settings)
-        self.probe = Probe(settings.class_balanced)
+        self.probe = Probe(settings)
         self.register_state_dict_pre_hook(_before_storing)
 
     @classmethod

@@ -5,9 +5,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ..config import Settings
 from .base import Minibatches, Sources, joined
 from .logistic import solutions
 
@@ -18,14 +20,19 @@ _HOLD_OUT_EVERY = 5
 Features = Callable[[Tensor], Tensor]
 
 
+class ProbeSettings(Settings):
+    probe_strength: float | None = Field(default=None, ge=1e-6, le=1)
+
+
 class Probe(nn.Module):
     """A module only so that a checkpoint holds its state."""
 
-    not_saved = ("_gathered",)  # only stock `train` gathers, and it never resumes
+    not_saved = ("_gathered", "_strengths")  # only stock `train` gathers, and it never resumes
 
-    def __init__(self, class_balanced: bool) -> None:
+    def __init__(self, settings: ProbeSettings) -> None:
         super().__init__()
-        self.class_balanced = class_balanced
+        self.class_balanced = settings.class_balanced
+        self._strengths = [settings.probe_strength] if settings.probe_strength else STRENGTHS
         self.strength: float | None = None  # set once it has seen the whole splits
         self._gathered: dict[bytes, tuple[Tensor, Tensor]] = {}  # by each image's digest
         self._is_solved = True
@@ -44,7 +51,7 @@ class Probe(nn.Module):
             [joined([(features(x), y) for x, y in domain]) for domain in split]
             for split in (sources.training(), sources.validation())
         )
-        self.strength = self._solve(head, joined(training), validation, STRENGTHS)
+        self.strength = self._solve(head, joined(training), validation, self._strengths)
 
     @torch.no_grad()
     def gather(self, features: Features, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
@@ -64,10 +71,10 @@ class Probe(nn.Module):
         if self._is_solved:
             return False
         images = [self._gathered[key] for key in sorted(self._gathered)]
-        strength = _STRENGTH_UNJUDGED
+        strength = self._strengths[0] if len(self._strengths) == 1 else _STRENGTH_UNJUDGED
         if held := images[_HOLD_OUT_EVERY - 1 :: _HOLD_OUT_EVERY]:
             rest = [image for i, image in enumerate(images, 1) if i % _HOLD_OUT_EVERY]
-            strength = self._solve(head, joined(rest), [joined(held)], STRENGTHS)
+            strength = self._solve(head, joined(rest), [joined(held)], self._strengths)
         self._solve(head, joined(images), [], [strength])
         self._is_solved = True
         return True

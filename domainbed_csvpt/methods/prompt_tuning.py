@@ -36,6 +36,7 @@ class PromptSettings(PromptShape, HeadSettings):
     blend: float = Field(default=0.0, ge=0, lt=1)
     generator_lr_scale: float = Field(default=0.1, ge=0)
     head_lr_scale: float | None = Field(default=None, ge=0)
+    text_scale: float | None = Field(default=None, gt=0)
     gate: bool = False
     averaging: bool = False
     averaging_delay: int = Field(default=100, ge=0)
@@ -70,9 +71,8 @@ class _PromptTuning(Method):
     @classmethod
     def check(cls, backbone: Backbone, classes: Sequence[str], settings: Any) -> None:
         super().check(backbone, classes, settings)
-        if settings.prompt_layers != cls.defaults.get(
-            "prompt_layers"
-        ):  # a default takes what there is
+        # A default takes as many blocks as there are.
+        if settings.prompt_layers != cls.defaults.get("prompt_layers"):
             check_layers(backbone.vit, settings.prompt_layers)
         stores = cls.first_trained_block(backbone, settings) and not settings.reference
         if settings.views and not (stores and settings.data_augmentation):
@@ -100,7 +100,7 @@ class _PromptTuning(Method):
             "lora_lr_scale": values["lora_rank"],
             "averaging_delay": values["averaging"],
             "head_start": values["head"] == "cosine",
-            **dict.fromkeys(("templates", "class_words"), reads_text),
+            **dict.fromkeys(("templates", "class_words", "text_scale"), reads_text),
         }
         return {key for key, is_heeded in heeded.items() if not is_heeded}
 
@@ -173,7 +173,8 @@ class _PromptTuning(Method):
         if not isinstance(head := self.trained_model().head, CosineHead):
             self.mark_start()
         elif starts_from_text(self.backbone, self.model.classes, self.settings):
-            head.start(*text_head(self.backbone, self.model.classes, self.settings))
+            rows, scale = text_head(self.backbone, self.model.classes, self.settings)
+            head.start(rows, self.settings.text_scale or scale)
             self.mark_start()
         else:
             self.means.gathering = True

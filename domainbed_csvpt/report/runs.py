@@ -15,7 +15,7 @@ from pydantic import BaseModel, ValidationError
 from ..config import DOMAINS_KEY
 from ..data.listing import check_depth
 from ..errors import InputError
-from ..runs.folder import DONE, RECORDS, Record
+from ..runs.folder import AUTO, DONE, RECORDS, Record
 from ..runs.records import STOPPED_KEY
 from ..sweep.jobs import Job, is_job
 
@@ -127,6 +127,8 @@ def _with_roles(runs: Sequence[Run]) -> Iterator[Run]:
 
 
 def _read(folder: Path) -> Run:
+    if (folder / AUTO).exists():
+        raise _Unusable("another protocol: csvpt auto made it, and its card has its scores")
     path, records, broken = folder / RECORDS, [], None
     for number, line in enumerate(path.read_bytes().splitlines() if path.exists() else [], 1):
         try:

@@ -9,7 +9,7 @@ import torch
 from ..backbones import save_backbone
 from ..config import FINGERPRINT_KEY
 from ..errors import InputError, RunError
-from .folder import AUTO, BACKBONE, DONE, RECORDS, RunFolder
+from .folder import AUTO, BACKBONE, CARD, DONE, RECORDS, RunFolder
 from .loading import load_named
 
 
@@ -31,7 +31,7 @@ def export_folder(run: Path, out: Path) -> None:
             FINGERPRINT_KEY: model._backbone.fingerprint,
         }
         RunFolder(folder).write_model(model.state_dict(), description)
-        for name in (RECORDS, AUTO, DONE):
+        for name in (RECORDS, AUTO, CARD, DONE):
             if (run / name).is_file():
                 shutil.copyfile(run / name, folder / name)
         images = torch.randn(2, 3, *[model.image_size] * 2, generator=torch.Generator())

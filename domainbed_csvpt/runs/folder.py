@@ -28,6 +28,7 @@ CHECKPOINT = "checkpoint.pt"
 DONE = "done"
 BACKBONE = "backbone"  # a folder, in an exported run
 AUTO = "auto.json"
+CARD = "card.html"
 STOPPED_KEY = "stopped_early"  # in the last record, with the reason
 HALVED = ".halved"  # asks the job to end where it is
 
@@ -47,6 +48,10 @@ class RunFolder:
         return (self.path / DONE).exists()
 
     @property
+    def has_checkpoint(self) -> bool:
+        return (self.path / CHECKPOINT).exists()
+
+    @property
     def is_halved(self) -> bool:
         return (self.path / HALVED).exists()
 
@@ -62,7 +67,7 @@ class RunFolder:
             yield
 
     def refuse_foreign(self) -> None:
-        if (self.path / CHECKPOINT).exists():
+        if self.has_checkpoint:
             return  # whose it is, is checked when it is read
         for name in (RECORDS, TENSORS, DESCRIPTION, STOCK_MODEL):
             if (self.path / name).exists():

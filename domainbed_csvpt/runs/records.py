@@ -34,8 +34,15 @@ def validation_accuracy(record: Record) -> float:
 
 
 def select(records: Iterable[Record]) -> Record:
-    """Training-domain selection. Of equals the first is taken, as in DomainBed."""
-    return max(records, key=validation_accuracy)
+    """Training-domain selection. Of equals the first is taken, as in DomainBed.
+
+    Of a run that holds no images out, the last is taken.
+    """
+    return max(records, key=lambda r: r["step"] if _holds_none_out(r) else validation_accuracy(r))
+
+
+def _holds_none_out(record: Record) -> bool:
+    return record["args"].get("holdout_fraction") == 0
 
 
 class History:

@@ -12,7 +12,7 @@ from tqdm import tqdm
 from ..backbones import load_backbone
 from ..config import CHECKPOINT_FREQ, STEPS
 from ..data.feeds import ImageFeed
-from ..display import notify
+from ..display import duration, notify
 from ..errors import naming_memory
 from ..hardware import default_device
 from ..methods.registry import find_method
@@ -24,6 +24,7 @@ from .confusion import write_confusion
 from .loop import Loop
 from .plan import Plan
 from .prepare import header_of, prepare
+from .timing import seconds_to_fit
 
 
 def fit(
@@ -60,9 +61,8 @@ def fit_folder(
     """`counts` are steps, checkpoint_freq and seed."""
     kind = find_method(algorithm)
     settings = configure(kind, given)
-    data = prepare(
-        source, out, [test_domain] if isinstance(test_domain, str) else test_domain or (), **counts
-    )
+    tests = [test_domain] if isinstance(test_domain, str) else test_domain or ()
+    data = prepare(source, out, tests, None, **counts)
     backbone = load_backbone(settings.backbone, settings.image_size)
     settings = backbone.resolve(settings).with_steps(counts["steps"])
     kind.check(backbone, data.classes, settings)
@@ -77,6 +77,8 @@ def fit_folder(
             return run
         for note in data.notes:
             notify(note)
+        if default_device().type == "cpu" and not run.has_checkpoint:
+            _say_how_long(seconds_to_fit(kind, backbone, settings, data, plan))
         feed = ImageFeed(
             data.domains, backbone.image_size, default_device(), settings.augmentations
         )
@@ -92,3 +94,11 @@ def fit_folder(
         write_confusion(loop, data.classes)
         run.mark_done()
     return run
+
+
+def _say_how_long(seconds: float | None) -> None:
+    if seconds is not None:
+        notify(
+            f"this will take about {duration(seconds)} on this CPU. "
+            "csvpt auto trains the best model that it can in the minutes you give it"
+        )

@@ -30,10 +30,17 @@ class Loop:
     """Trains `algorithm` in `run`, from the folder's last checkpoint if it has one.
 
     `header` is the `args` and `hparams` of every record. The caller must have claimed `run`.
+    `schedule` stands in for DomainBed's protocol.
     """
 
     def __init__(
-        self, algorithm: Any, feed: Feed, plan: Plan, run: RunFolder, header: Record
+        self,
+        algorithm: Any,
+        feed: Feed,
+        plan: Plan,
+        run: RunFolder,
+        header: Record,
+        schedule: Any = None,
     ) -> None:
         self.algorithm, self.plan, self.run = algorithm.to(feed.device), plan, run
         self.method = algorithm if isinstance(algorithm, Method) else None
@@ -41,7 +48,7 @@ class Loop:
             feed = with_activations(feed, type(method), method.backbone, method.settings)
             if method.first_trained_block(method.backbone, method.settings):
                 self.plan = plan = replace(plan, augment_validation=False)  # so that it is stored
-        self.feed, self.schedule = feed, Schedule(plan, feed)
+        self.feed, self.schedule = feed, schedule or Schedule(plan, feed)
         self.history = History(run, header)
         if state := self.history.resume(["data", "algorithm", "random"]):
             check_same_images(state["data"], feed.digest, run)

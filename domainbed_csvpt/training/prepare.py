@@ -1,6 +1,6 @@
 """What a user asked of `fit` or `federate` -> one description of the run, checked."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -49,7 +49,13 @@ class RunData:
         }
 
 
-def prepare(data: Path, out: Path, test_domains: Sequence[str], **counts: int) -> RunData:
+def prepare(
+    data: Path,
+    out: Path,
+    test_domains: Sequence[str],
+    columns: Mapping[str, str] | None = None,
+    **counts: int,
+) -> RunData:
     for name, value in counts.items():
         least, most = (
             (0, 2**32 - 1)
@@ -60,7 +66,7 @@ def prepare(data: Path, out: Path, test_domains: Sequence[str], **counts: int) -
             raise InputError(
                 f"{name} is {value!r}, but should be a whole number from {least} to {most:,}"
             )
-    domains, classes = list_data(data)
+    domains, classes = list_data(data, columns)
     names = [domain.name for domain in domains]
     tests = sorted({find_name("test domain", name, names) for name in test_domains})
     check_test_domains(tests, len(domains))
