@@ -2,9 +2,11 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -18,6 +20,8 @@ from safetensors.torch import save_file
 
 from domainbed_csvpt.checkout import find_checkout
 from domainbed_csvpt.hardware import default_device, resolve_precision, usable_cores
+from domainbed_csvpt.runs.folder import RunFolder
+from domainbed_csvpt.runs.records import select
 
 PACS_SIZES = {"art_painting": 2048, "cartoon": 2344, "photo": 1670, "sketch": 3929}
 PACS_SIDE = 227
@@ -80,3 +84,23 @@ def hardware() -> str:
     cpu = f"{usable_cores()} cores with {torch.backends.cpu.get_cpu_capability()}"
     precision = resolve_precision("auto", device)
     return f"device {name}, {cpu}, auto precision {precision}, torch {torch.__version__}"
+
+
+def measured_once(scratch: Path, name: str, commands: Sequence[Sequence[object]]) -> float:
+    """The seconds of commands that write `scratch/name`, from an empty cache. It is kept."""
+    if not (kept := scratch / name / "seconds.json").exists():
+        for old in (scratch / name, cache := scratch / "cache"):
+            shutil.rmtree(old, ignore_errors=True)
+        scratch.mkdir(parents=True, exist_ok=True)
+        times = [measure(command, scratch / "log", CSVPT_CACHE=cache)[0] for command in commands]
+        kept.write_text(json.dumps({"seconds": sum(times), "hardware": hardware()}))
+    return json.loads(kept.read_text())["seconds"]
+
+
+def selected_accuracies(sweep: Path) -> dict[int, float]:
+    """By test domain, of the setting and checkpoint that source validation prefers."""
+    by_domain = defaultdict(list)
+    for path in sorted(sweep.rglob("results.jsonl")):
+        records = RunFolder(path.parent).read_records()
+        by_domain[records[0]["args"]["test_envs"][0]] += records
+    return {i: select(by_domain[i])[f"env{i}_in_acc"] for i in sorted(by_domain)}

@@ -71,7 +71,7 @@ class Climb:
         given = self.shop.request.given.get("probe_strength")
         for strength in [given] if given else _STRENGTHS:
             probe = self._recipe(LogisticProbe, probe_strength=strength)
-            self._try(replace(probe, name=f"{probe.name}, strength {strength:g}"), self._haste)
+            self._try(replace(probe, name=f"{probe.name} (strength {strength:g})"), self._haste)
         strength = max(self._probes, key=lambda o: o.balanced_accuracy or 0).recipe.settings
         fast = self._recipe(CSVPTFast, probe_strength=strength.probe_strength)
         plus = self._recipe(CSVPTPlus, **start)
