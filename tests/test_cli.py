@@ -11,6 +11,7 @@ from support import CLASSES, DOMAINBED, IMAGENET, needs_domainbed, python, read_
 from torchvision.transforms import functional as TF
 
 from domainbed_csvpt import fit, load
+from domainbed_csvpt.auto import climbing
 from domainbed_csvpt.cli import demo
 from domainbed_csvpt.cli.commands import app
 
@@ -124,8 +125,10 @@ def test_doctor_reports_what_is_amiss(tmp_path):
 
 
 @pytest.mark.parametrize(("own", "left_out"), [(False, "striped"), (True, "sketch")])
-def test_the_demo_prints_both_accuracies(own, left_out, csvpt, data, clip, monkeypatch):
+def test_the_demo_prints_both_accuracies(own, left_out, csvpt, data, clip, monkeypatch, tmp_path):
     for name, value in (("_BACKBONE", clip), ("_IMAGE_SIZE", 32), ("_STEPS", 3)):
         monkeypatch.setattr(demo, name, value)
-    out = csvpt("demo", *(["--data", data] if own else [])).out
+    monkeypatch.setattr(climbing, "_MOST_STEPS", 2)
+    out = csvpt("demo", "--card", tmp_path / "card.html", *(["--data", data] if own else [])).out
+    assert out.endswith("card.html\n") and "Model card" in (tmp_path / "card.html").read_text()
     assert re.findall(rf"^(\w+) +[\d.]+% on {left_out}", out, re.M) == ["LinearProbe", "CSVPT"]
