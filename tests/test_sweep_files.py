@@ -19,13 +19,13 @@ from domainbed_csvpt.data.benchmarks import BENCHMARKS
 from domainbed_csvpt.errors import InputError
 from domainbed_csvpt.report.published import published
 from domainbed_csvpt.sweep.spec import read_sweep_file
+from domainbed_csvpt.training.timing import seconds_of
 
 pytestmark = needs_domainbed
 
 if HAS_DOMAINBED:
     from domainbed_csvpt.bridge.job import job_hparams
     from domainbed_csvpt.bridge.planning import plan_jobs
-    from domainbed_csvpt.bridge.rehearsal import _time
 
 FILES = sorted((ROOT / "sweeps").glob("*.toml"))
 FILES = [file for file in FILES if read_sweep_file(file, {}).kind == "domainbed"]
@@ -66,7 +66,7 @@ def test_a_file_states_its_command_job_count_and_published_scores(file, clip, be
     own = {"folders.RSSCN7": str(benchmarks / "PACS")}
     own["folders.Office31"] = str(draw_dataset(tmp_path, 1, domains="adw"))
     folders = {job.folder for job in plan(clip, file, **own)}
-    assert len(folders) == int(re.search(r"^# (\d+) jobs", text, re.M)[1])
+    assert len(folders) == int(re.search(r"^# (\d+) job", text, re.M)[1])
     content = read_sweep_file(file, {})
     for rule, block in zip(content.selection, text.split("-domain selection:")[1:], strict=False):
         for name, row in re.findall(r"^#   (\w+) +([\d. ]+)$", block, re.M):
@@ -161,7 +161,7 @@ def test_other_images_under_the_same_name_never_share_a_folder(sweep, data):
 
 
 def test_a_dry_run_prints_jobs_and_hours_and_writes_nothing(sweep, tmp_path, monkeypatch):
-    monkeypatch.setattr("domainbed_csvpt.bridge.rehearsal._time", lambda *a: _time(*a) and 36)
+    monkeypatch.setattr("domainbed_csvpt.bridge.rehearsal._time", lambda *a: seconds_of(*a) and 36)
     result = sweep("--dry-run", algorithms="VPT,DANN", steps=100, checkpoint_freq=50)
     # 100 steps of 36 s, and three evaluations of 21 + 3 x 4 images at 36 s for 64.
     hours = (100 * 36 + 3 * 33 * 36 / 64) / 3600
@@ -171,7 +171,7 @@ def test_a_dry_run_prints_jobs_and_hours_and_writes_nothing(sweep, tmp_path, mon
 
 
 def test_a_dry_run_counts_one_step_for_zero_shot_alone(sweep, tmp_path, monkeypatch):
-    monkeypatch.setattr("domainbed_csvpt.bridge.rehearsal._time", lambda *a: _time(*a) and 36)
+    monkeypatch.setattr("domainbed_csvpt.bridge.rehearsal._time", lambda *a: seconds_of(*a) and 36)
     file = tmp_path / "words.toml"
     file.write_text(PLAIN.replace("steps = 2", "") + '[hparams.class_words]\nred = "crimson"')
     out = sweep("--dry-run", file=file, algorithms="ZeroShot,VPT", test_domains="A").out
