@@ -83,7 +83,7 @@ def _compare(data: Path, scratch: Path) -> None:
     lines = []
     for algorithm in ("LinearProbe", "CSVPT"):
         counts = {"steps": _STEPS, "checkpoint_freq": _STEPS, "seed": 0}
-        run = fit_folder(data, scratch / algorithm, settings, test.name, algorithm, **counts)
+        run = fit_folder(data, scratch / algorithm, settings, test.name, algorithm, False, **counts)
         record = select(run.read_records())
         lines.append(
             f"{algorithm:<12} {record[f'env{len(sources)}_in_acc']:6.1%} on {test.name}"

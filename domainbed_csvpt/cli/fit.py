@@ -32,4 +32,4 @@ def fit(
 
     given = typed(assigned(assignments), find_method(algorithm))
     length = {"steps": steps, "checkpoint_freq": checkpoint_freq}
-    print_summary(fit_folder(data, out, given, test_domain, algorithm, seed=seed, **length))
+    print_summary(fit_folder(data, out, given, test_domain, algorithm, True, seed=seed, **length))

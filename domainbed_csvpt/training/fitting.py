@@ -45,7 +45,7 @@ def fit(
     such as `lr`. Called again with the same arguments, it goes on from its last checkpoint.
     """
     length = {"steps": steps, "checkpoint_freq": checkpoint_freq}
-    fit_folder(Path(data), Path(out), settings, test_domain, algorithm, seed=seed, **length)
+    fit_folder(Path(data), Path(out), settings, test_domain, algorithm, False, seed=seed, **length)
     return load(out)
 
 
@@ -56,6 +56,7 @@ def fit_folder(
     given: Mapping[str, Any],
     test_domain: str | Sequence[str] | None,
     algorithm: str,
+    says_time: bool,
     **counts: int,
 ) -> RunFolder:
     """`counts` are steps, checkpoint_freq and seed."""
@@ -77,7 +78,7 @@ def fit_folder(
             return run
         for note in data.notes:
             notify(note)
-        if default_device().type == "cpu" and not run.has_checkpoint:
+        if says_time and default_device().type == "cpu" and not run.has_checkpoint:
             _say_how_long(seconds_to_fit(kind, backbone, settings, data, plan))
         feed = ImageFeed(
             data.domains, backbone.image_size, default_device(), settings.augmentations

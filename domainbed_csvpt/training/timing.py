@@ -39,7 +39,7 @@ def images_to_time(device: torch.device) -> int:
 
 
 def seconds_to_store(stored: Activations, size: int, device: torch.device) -> float:
-    """For those of the images that the store lacks."""
+    """For those of the images that the store lacks, in batches as it computes them."""
     if not (lacking := stored.lacking()):
         return 0.0
     images = torch.zeros(2 * images_to_time(device), 3, size, size, device=device)
