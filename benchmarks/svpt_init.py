@@ -32,6 +32,7 @@ def main(data: Path, out: Path, scales: list[float]) -> None:
                     sources,
                     out / f"{algorithm}-{scale:g}",
                     SETTINGS,
+                    says_time=False,
                     test_domain=None,
                     algorithm=algorithm,
                     steps=STEPS,

@@ -101,10 +101,11 @@ class Climb:
         outcome, began, scores = Outcome(recipe), self.clock.used, []
         total = recipe.steps * len(self.folds)
 
-        def on_step(_: int) -> None:
+        def on_step(done: int) -> None:
             bar.update()
             if recipe.steps > 1:  # then the winner's own training is still to come
-                own = (self.clock.used - began) / len(self.folds) * (bar.n == total)
+                is_last = len(scores) * recipe.steps + done == total
+                own = (self.clock.used - began) / len(self.folds) if is_last else 0
                 if self.clock.left + _GRACE * self.clock.seconds < max(own, self._reserve):
                     raise _OutOfTime
 

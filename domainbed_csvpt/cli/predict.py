@@ -47,7 +47,7 @@ def predict(
     # An unreadable image costs none of the others: it is named, and the end is an error.
     paths = chain(*map(images_at, images))
     model = load(run).to(default_device())
-    write, failures, abstained = _writer(form, model.classes), 0, 0
+    write, count, failures, abstained = _writer(form, model.classes), 0, 0, 0
     with refusing_truncated_files(), tqdm(unit="image", delay=2, leave=False) as bar:
         for path, result in probabilities(model, paths, as_domainbed, bit_depth):
             if isinstance(result, InputError):
@@ -56,11 +56,12 @@ def predict(
             else:
                 write(line := answer(path, model.classes, result, min_confidence))
                 abstained += line["label"] is None
+            count += 1
             bar.update()
     if abstained:
-        notify(f"{abstained} of {bar.n} images are under --min-confidence, and have no label")
+        notify(f"{abstained} of {count} images are under --min-confidence, and have no label")
     if failures:
-        raise InputError(f"{failures} of {bar.n} images can't be read; the others are labelled")
+        raise InputError(f"{failures} of {count} images can't be read; the others are labelled")
 
 
 def _writer(form: str, classes: Sequence[str]) -> Callable[[dict[str, Any]], None]:
