@@ -8,6 +8,7 @@ from support import (
     needs_domainbed,
     needs_namespaces,
     play,
+    python,
     read_records,
 )
 
@@ -40,7 +41,7 @@ def test_a_job_that_slurm_preempts_is_requeued_and_goes_on(unbroken_jobs, tmp_pa
 @needs_namespaces
 @pytest.mark.parametrize("launcher", ["ray", pytest.param("slurm", marks=needs_slurm)])
 def test_federated_jobs_halving_and_a_users_method_run_on_a_cluster(
-    launcher, csvpt, data, clip, tmp_path, monkeypatch
+    launcher, data, clip, tmp_path, monkeypatch
 ):
     shared = 'datasets = ["Own"]\ntest_domains = ["art"]\n'
     shared += f'[folders]\nOwn = "{data}"\n[hparams]\nbackbone = "{clip}"'
@@ -49,10 +50,18 @@ def test_federated_jobs_halving_and_a_users_method_run_on_a_cluster(
         "halved": 'algorithms = ["Adapter"]\nsteps = 3\ncheckpoint_freq = 1\n'
         "n_hparams = 2\nhalving = true",
     }
-    monkeypatch.setattr("domainbed_csvpt.sweep.runner.run_jobs", lambda *_: None)  # plan only
+    (tmp_path / "mine.py").write_text(
+        "from domainbed_csvpt import Method\nclass Adapter(Method):\n    needs = 'features'"
+    )
+    monkeypatch.setenv("CSVPT_METHODS", str(tmp_path / "mine.py"))
+    plan_only = (
+        "import domainbed_csvpt.sweep.runner as runner; runner.run_jobs = lambda *_: None;"
+        "from domainbed_csvpt.cli.commands import main; main()"
+    )
     for name, text in files.items():
         (tmp_path / f"{name}.toml").write_text(f"{text}\n{shared}")
-        csvpt("sweep", tmp_path / f"{name}.toml", "--out", tmp_path / "out" / f"kind={name}")
+        out = tmp_path / "out" / f"kind={name}"
+        python("-c", plan_only, "sweep", tmp_path / f"{name}.toml", "--out", out)
     play(f"{launcher}_runs", tmp_path / "out")
     ends = [read_records(done.parent)[-1]["step"] for done in tmp_path.glob("out/*/*/done")]
     assert sorted(ends) == [0, 1, 2]

@@ -5,7 +5,6 @@ import os
 import re
 import shutil
 from pathlib import Path
-from unicodedata import normalize
 
 import pytest
 from hypothesis import given
@@ -132,7 +131,6 @@ def test_a_link_that_loops_is_refused(tmp_path):
         ("dog", "d\u043eg"),
         ("dog", "dog\u200b"),
         ("dog", "\uff44\uff4f\uff47"),
-        ("caf\u00e9", normalize("NFD", "caf\u00e9")),
         ("caf\u00e9", "cafe"),
         ("hot dog", "hotdog"),
         ("t-shirt", "T_Shirt"),

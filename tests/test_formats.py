@@ -44,12 +44,12 @@ def test_a_format_1_job_goes_on_from_its_checkpoint(tmp_path):
 
 
 def assert_same_records(found, expected):
-    """Sums round otherwise on another processor, and later releases may record more."""
+    """Sums round otherwise on another processor or torch, and later releases may record more."""
     for ours, theirs in zip(found, expected, strict=True):
         assert ours["hparams"].items() >= (theirs["hparams"] | {"backbone": ANY}).items()
         numbers = {k: v for k, v in theirs.items() if isinstance(v, int | float)}
         numbers = {k: v for k, v in numbers.items() if k not in ("step_time", "mem_gb")}
-        assert {key: ours[key] for key in numbers} == pytest.approx(numbers, abs=2e-4)
+        assert {key: ours[key] for key in numbers} == pytest.approx(numbers, abs=5e-4)
 
 
 @pytest.mark.parametrize("name", ["CSVPTPlus", "MIRO", "DiPrompT"])

@@ -111,18 +111,11 @@ def test_step_0_is_the_converged_probe_and_later_steps_move_on(data, small, tmp_
     start = fit(data, tmp_path / "start", algorithm="CSVPTFast", steps=1, **given)
     assert_close(start(images()).softmax(1), probe(images()).softmax(1), atol=5e-3, rtol=0)
     assert not start.attention.gate.any() and not start.attention.up.any()
-    fit(data, tmp_path / "long", algorithm="CSVPTFast", steps=61, checkpoint_freq=20, **given)
+    given |= {"algorithm": "CSVPTFast", "steps": 61, "checkpoint_freq": 20}
+    fit(data, tmp_path / "long", lr=5e-3, **given)
     records = read_records(tmp_path / "long")
     assert records[0]["env0_in_acc"] == read_records(tmp_path / "probe")[0]["env0_in_acc"]
-    fit(
-        data,
-        tmp_path / "still",
-        algorithm="CSVPTFast",
-        steps=61,
-        checkpoint_freq=20,
-        lr=1e-9,
-        **given,
-    )
+    fit(data, tmp_path / "still", lr=1e-9, **given)
     assert records[-1]["loss"] < read_records(tmp_path / "still")[-1]["loss"] - 0.01
 
 

@@ -41,8 +41,9 @@ def batch(n=6):
 def test_training_changes_every_trained_tensor_and_not_the_backbone(algorithm, reference, clip):
     method = build(algorithm, clip, reference=reference, weight_decay=0.1).train()
     before = copy.deepcopy(method.state_dict())
-    for _ in range(5):
-        method.update([batch()])
+    x, y = batch()
+    for shift in (0, 0, 1, 2, 0, 1):  # one batch alone may hold a gate shut
+        method.update([(x, y.roll(shift))])
     same = {k for k, v in method.state_dict().items() if torch.equal(before[k], v)}
     assert same <= {"model.head.scale"}
     assert_close(

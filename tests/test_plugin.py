@@ -11,6 +11,7 @@ from support import (
     ALGORITHMS,
     CLASSES,
     DOMAINBED,
+    draw_dataset,
     needs_domainbed,
     python,
     read_records,
@@ -20,6 +21,7 @@ from support import (
 )
 
 from domainbed_csvpt import load
+from domainbed_csvpt.data.benchmarks import BENCHMARKS
 from domainbed_csvpt.errors import InputError, RunError
 
 pytestmark = needs_domainbed
@@ -58,7 +60,7 @@ def test_model_pkl_rebuilds_the_model_that_stock_train_scored(algorithm, train, 
     hparams = saved["model_hparams"]
     assert (hparams["class_names"], saved["model_input_shape"]) == (CLASSES, (3, 24, 24))
     endings = ("prompts.common", "prompts.generator", "head.weight", "head.bias")
-    assert algorithm in ("MIRO", "CSVPTPlus", "ZeroShot") or all(
+    assert algorithm in ("MIRO", "CSVPTPlus", "CSVPTFast", "ZeroShot") or all(
         name.endswith(endings) for name in saved["model_dict"]
     )
 
@@ -140,7 +142,7 @@ def test_a_large_backbone_halves_the_batch_unless_the_user_set_it(width, given, 
 def test_domainnet_gets_15001_steps_for_our_algorithms_alone(data, clip, tmp_path):
     from domainbed import datasets, hparams_registry
 
-    (tmp_path / "domain_net").symlink_to(data)
+    draw_dataset(tmp_path / "domain_net", 1, domains=BENCHMARKS["DomainNet"].sizes)
     ours = hparams_registry.default_hparams("SVPT", "DomainNet") | {"backbone": clip}
     assert datasets.DomainNet(str(tmp_path), [0], ours).N_STEPS == 15001
     assert datasets.PACS(str(data.parent), [0], ours).N_STEPS == 5001

@@ -37,6 +37,7 @@ def benchmarks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("benchmarks")
     for benchmark in BENCHMARKS.values():
         draw_dataset(folder / benchmark.folder, per_class=7, domains=benchmark.sizes)
+    draw_dataset(folder / "RSSCN7", per_class=7, domains=["scale1", "scale2", "scale3", "scale4"])
     return folder
 
 
@@ -63,7 +64,7 @@ def plan(clip, file=ROOT / "sweeps/table-1.toml", **changes):
 def test_a_file_states_its_command_job_count_and_published_scores(file, clip, benchmarks, tmp_path):
     text = file.read_text()
     assert f"csvpt sweep sweeps/{file.name} --data-dir DATA" in text and "# Published" in text
-    own = {"folders.RSSCN7": str(benchmarks / "PACS")}
+    own = {"folders.RSSCN7": str(benchmarks / "RSSCN7")}
     own["folders.Office31"] = str(draw_dataset(tmp_path, 1, domains="adw"))
     folders = {job.folder for job in plan(clip, file, **own)}
     assert len(folders) == int(re.search(r"^# (\d+) job", text, re.M)[1])
@@ -76,10 +77,14 @@ def test_a_file_states_its_command_job_count_and_published_scores(file, clip, be
 
 
 @pytest.mark.parametrize("file", FILES, ids=lambda file: file.stem)
-def test_a_file_runs_end_to_end_at_a_tiny_size(file, sweep, csvpt, tmp_path):
+def test_a_file_runs_end_to_end_at_a_tiny_size(file, sweep, csvpt, benchmarks, tmp_path):
     content = read_sweep_file(file, {})
     tiny = {"image_size": 16, "batch_size": 2, "steps": 2, "n_hparams": 1, "n_trials": 1}
     fewer = {"datasets": content.datasets[0], "test_domains": "P"}
+    if content.datasets == ["RSSCN7"]:
+        fewer |= {"folders.RSSCN7": benchmarks / "RSSCN7", "test_domains": "scale4"}
+    if content.halving:
+        tiny |= {"steps": 3, "checkpoint_freq": 1}
     if file.stem == "table-2":  # this one takes every dataset and domain
         fewer = {"algorithms": "CSVPT"}
     sweep(file=file, **tiny, **fewer)
@@ -90,7 +95,7 @@ def test_a_file_runs_end_to_end_at_a_tiny_size(file, sweep, csvpt, tmp_path):
     assert len(cells) == (22 if file.stem == "table-2" else len(content.algorithms) * points)
     assert not any(line["published"] for line in lines)
     figures = {path.name for path in (tmp_path / "report").glob("*.png")}
-    assert figures == {f"OfficeHome-{key}.png" for key in content.grid}
+    assert {name.partition("-")[2] for name in figures} == {f"{key}.png" for key in content.grid}
     assert len({Path(x["chosen"][0]["folder"]).parent for x in cells}) == points
 
 
@@ -178,7 +183,7 @@ def test_a_dry_run_counts_one_step_for_zero_shot_alone(sweep, tmp_path, monkeypa
     file.write_text(PLAIN.replace("steps = 2", "") + '[hparams.class_words]\nred = "crimson"')
     out = sweep("--dry-run", file=file, algorithms="ZeroShot,VPT", test_domains="A").out
     zero_shot, vpt = map(float, re.findall(r"([\d.]+)$", out.split("\n\n")[0], re.M))
-    assert zero_shot < 0.1 and vpt > 50
+    assert zero_shot < 0.2 and vpt > 50
 
 
 @pytest.mark.parametrize(

@@ -57,7 +57,7 @@ def group_mates(domains: Sequence[Domain]) -> Indices:
 
 def clusters_of(count: int, *pairs: Indices) -> Indices:
     """A number for each image, which is the same for those that pairs link."""
-    first, second = np.concatenate(pairs).T
+    first, second = np.concatenate(pairs).astype(np.int32).T  # SciPy 1.11 misreads 64 bits
     links = coo_array((np.ones(len(first)), (first, second)), shape=(count, count))
     return connected_components(links.tocsr(), directed=False)[1].astype(np.int64)
 

@@ -79,11 +79,20 @@ def _check_names(module: nn.Module, now: Node, saved: Node, path: str) -> None:
     stateless = {name for side in sides for name, node in side.items() if node[0] == "fixed"}
     unset = {name for name, node in sides[1].items() if node[0] == "plain" and node[1] is None}
     stateless |= {*unset, *getattr(module, "idle_state", ())} - sides[0].keys()
+    if is_library:
+        stateless |= {name for side in sides for name, node in side.items() if _is_empty(node)}
     found, expected = (side.keys() - stateless for side in sides)
     check_entries(found, expected, f"the checkpoint's {path}")
     for name, child in module.named_children():
         if name not in stateless:
             _check_names(child, sides[1][name], sides[0][name], f"{path}.{name}")
+
+
+def _is_empty(node: Node) -> bool:
+    """An unset member, or a module with no tensors, such as a dropout."""
+    if node[0] != "object" or not (attributes := node[1][1]).keys() >= _MEMBERS:
+        return node[0] == "plain"
+    return all(_is_empty(member) for kind in _MEMBERS for member in attributes[kind][1].values())
 
 
 class _Restorer:
@@ -118,7 +127,7 @@ class _Restorer:
                 items = [self.put(next(olds, None), item) for item in saved]
                 return items if kind == "list" else tuple(items)
             case "state_dict" | "object" if target is None:
-                self.incomplete = True
+                self.incomplete |= not _is_empty(node)
             case "state_dict":
                 # It is empty for a loss scaler that was off, on another node's GPU perhaps.
                 if state := _Restorer(self.device).put(None, saved):
