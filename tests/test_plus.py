@@ -69,6 +69,21 @@ def test_the_fast_path_equals_the_hooked_library_in_outputs_and_gradients(algori
     assert_close(results[1][2:], (results[0][0],) * 2, atol=1e-5, rtol=1e-4)
 
 
+@pytest.mark.parametrize("gate", [False, True])
+@pytest.mark.parametrize("algorithm", ["CSVPT", "CSVPTShallow"])
+def test_unfused_attention_in_bf16_has_the_references_gradients(algorithm, gate, clip, monkeypatch):
+    def gradients(**given):
+        model = randomise(build(clip, algorithm, gate=gate, lora_rank=2, **given)).model.train()
+        loss = F.cross_entropy(model(batch()[0]), batch()[1])
+        return torch.autograd.grad(loss, [*model.parameters()])
+
+    expected = gradients(reference=True, precision="fp32")
+    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: False)
+    monkeypatch.delattr(F, "scaled_dot_product_attention")
+    for found, wanted in zip(gradients(precision="bf16"), expected, strict=True):
+        assert (found - wanted).norm() < 0.1 * wanted.norm()
+
+
 def test_an_open_gate_gives_the_papers_equations(backbone):
     model = randomise(build(backbone, "CSVPT", gate=True)).model
     model.attention.gate.data.fill_(1)

@@ -8,6 +8,9 @@ from torch.nn import functional as F
 
 from .vit import BlockParts
 
+# Up to here, attention weights that are kept whole take about as much memory as the MLP's layer.
+_MOST_KEYS_UNFUSED = 300
+
 
 class FrozenLinear(nn.Module):
     """A linear layer that is stored in the working precision, so that no step casts it."""
@@ -58,6 +61,9 @@ class Block(nn.Module):
         self.register_buffer("exact_qkv", weight.detach() if updated else None)
         self.projection = FrozenLinear(parts.projection.weight, parts.projection.bias, dtype)
         self.mlp = _frozen_mlp(parts.mlp, dtype)
+        # On a CPU without AMX, the fused kernel's bf16 gradient is slower than plain products.
+        is_slow = dtype == torch.bfloat16 and not torch.cpu._is_amx_tile_supported()
+        self.trains_unfused = is_slow and isinstance(self.inner_norm, nn.Identity)
 
     def forward(
         self,
@@ -72,10 +78,14 @@ class Block(nn.Module):
         `prompts`, [B, N, d], are attended to, but their own outputs are not computed.
         """
         q, k, v = self._project(x, prompts, changes, rope, class_token_only)
-        mixed = self._attend(q, k, v)
-        if changes.gate is not None:
-            alone = self._attend(*(part[:, :, : changes.tokens] for part in (q, k, v)))
-            mixed = gated(alone, mixed, changes.gate)
+        unfused = self.trains_unfused and v.requires_grad and v.device.type == "cpu"
+        if unfused and k.shape[2] <= _MOST_KEYS_UNFUSED:
+            mixed = (_weights(q, k, changes) @ v).transpose(1, 2).flatten(2)
+        else:
+            mixed = self._attend(q, k, v)
+            if changes.gate is not None:
+                alone = self._attend(*(part[:, :, : changes.tokens] for part in (q, k, v)))
+                mixed = gated(alone, mixed, changes.gate)
         x = x[:, :1] if class_token_only else x
         x = x + self.scale1(self.projection(mixed))
         return x + self.scale2(self.mlp(self.norm2(x)))
@@ -88,12 +98,7 @@ class Block(nn.Module):
     ) -> Tensor:
         """The weights that fused attention never holds whole: [B, heads, T, T + N]."""
         q, k, _ = self._project(x, prompts, changes, rope, False)
-        scores = q @ k.mT / q.shape[-1] ** 0.5
-        if changes.gate is None:
-            return scores.softmax(-1)
-        alone = scores[:, :, : changes.tokens, : changes.tokens].softmax(-1)
-        alone = F.pad(alone, (0, k.shape[2] - changes.tokens))
-        return gated(alone, scores.softmax(-1), changes.gate)
+        return _weights(q, k, changes)
 
     def _project(
         self,
@@ -125,6 +130,15 @@ class Block(nn.Module):
             assert self.rotate is not None
             q, k = self.rotate(q, rope), self.rotate(k, rope)
         return q.to(v.dtype), k.to(v.dtype), v
+
+
+def _weights(q: Tensor, k: Tensor, changes: Changes) -> Tensor:
+    scores = q / q.shape[-1] ** 0.5 @ k.mT
+    if changes.gate is None:
+        return scores.softmax(-1)
+    alone = scores[:, :, : changes.tokens, : changes.tokens].softmax(-1)
+    alone = F.pad(alone, (0, k.shape[2] - changes.tokens))
+    return gated(alone, scores.softmax(-1), changes.gate)
 
 
 def gated(alone: Tensor, prompted: Tensor, gate: Tensor) -> Tensor:
