@@ -18,7 +18,7 @@ pretend_cuda.install()
 LATE = {"prompt_layers": 2}
 RUNS = [(name, LATE if name == "CSVPTFast" else {}) for name in ALGORITHMS]
 RUNS += [
-    ("CSVPTPlus", {"head_start": "means", "blend": 0.5, "reference": True}),
+    ("CSVPTPlus", {"head_start": "means", "averaging": True, "blend": 0.5, "reference": True}),
     ("CSVPT", LATE | {"views": 1}),
 ]
 

@@ -58,7 +58,8 @@ def test_a_domain_prompt_moves_by_its_users_alone_and_its_mean_is_kept():
 
 def test_the_server_keeps_the_average_for_visual_prompts():
     # Beta(0.5, 0.5) is the same at 1/4 and at 3/4.
-    state = serve("CSVPTPlus", {"x": [2.0], "kept.x": [2.0]}, [(1, {"x": [6.0]})], rounds=1)
+    before, replies = {"x": [2.0], "kept.x": [2.0]}, [(1, {"x": [6.0]})]
+    state = serve("CSVPTPlus", before, replies, rounds=1, averaging=True)
     assert (state["x"], state["kept.x"]) == (6, 4)
 
 

@@ -66,6 +66,22 @@ def test_a_format_1_run_opens_and_a_killed_one_ends_as_the_finished_one(name, cs
     assert "a repeat of" in csvpt("report", finished.parent).out
 
 
+def test_only_a_run_of_the_first_release_keeps_its_defaults(csvpt):
+    command = json.loads(Path("runs/commands.json").read_text())["CSVPTPlus"].split()
+    csvpt(*command, "--out", "new")
+    assert not read_records(Path("new"))[0]["hparams"]["averaging"]
+    csvpt(*command, "--out", "asked", "--set", "averaging=true")
+    assert "averaging is True there" in csvpt(*command, "--out", "asked", status=2).err
+
+
+@needs_domainbed
+def test_new_jobs_in_a_format_1_sweep_keep_its_defaults(csvpt, in_process):
+    assert "All 8 jobs" in csvpt("sweep", "grid.toml", "--out", "grid", "--set", "n_trials=2").out
+    firsts = [read_records(job)[0] for job in Path("grid").glob("*/*")]
+    plus = [r["hparams"]["averaging"] for r in firsts if r["args"]["algorithm"] == "CSVPTPlus"]
+    assert plus == [True] * 4
+
+
 @needs_domainbed
 @pytest.mark.parametrize("command", ["resume grid", "sweep grid.toml --out grid"])
 def test_a_format_1_sweep_ends_as_it_would_have(command, csvpt, in_process):

@@ -168,9 +168,7 @@ def test_low_rank_updates_train_without_prompts(clip):
 
 
 def test_a_blend_lies_between_the_start_and_what_was_trained(clip):
-    blended, plain = (
-        new_method("CSVPTPlus", clip, ("ant", "bee"), averaging=False, blend=b) for b in (0.25, 0.0)
-    )
+    blended, plain = (new_method("CSVPTPlus", clip, ("ant", "bee"), blend=b) for b in (0.25, 0.0))
     start = copy.deepcopy(plain.model.state_dict())
     for _ in range(3):
         batch = [(images(4), torch.arange(4) % 2)]

@@ -23,6 +23,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 from domainbed_csvpt import fit
+from domainbed_csvpt.backbones.block import Block
 from domainbed_csvpt.explain.attention import attention_of
 
 PARTS = {"head": "cosine", "gate": True, "averaging": True, "lora_rank": 2}
@@ -79,7 +80,7 @@ def test_unfused_attention_in_bf16_has_the_references_gradients(algorithm, gate,
 
     expected = gradients(reference=True, precision="fp32")
     monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: False)
-    monkeypatch.delattr(F, "scaled_dot_product_attention")
+    monkeypatch.delattr(Block, "_attend")
     for found, wanted in zip(gradients(precision="bf16"), expected, strict=True):
         assert (found - wanted).norm() < 0.1 * wanted.norm()
 
@@ -136,8 +137,8 @@ def test_in_bf16_an_update_is_added_before_the_weights_are_rounded(reference, ti
     ("total", "delay", "first"), [(8, 0, 0), (8, 2, 2), (8, 100, 4), (None, 100, 0)]
 )
 def test_what_is_predicted_with_and_stored_is_the_average(total, delay, first, clip):
-    averaged = build(clip, total_steps=total, averaging_delay=delay, lr=0.01)
-    plain = build(clip, averaging=False, lr=0.01)
+    averaged = build(clip, averaging=True, total_steps=total, averaging_delay=delay, lr=0.01)
+    plain = build(clip, lr=0.01)
     path = [copy.deepcopy(plain.state_dict())]
     for step in range(8):
         assert averaged.update([batch(step)]) == plain.update([batch(step)])
@@ -212,7 +213,7 @@ def test_a_resumed_job_ends_as_an_unbroken_one(steps, data, timm_vit, tmp_path):
     from domainbed_csvpt.sweep.attempt import run_job
 
     hparams, length = (
-        {"backbone": timm_vit, "batch_size": 4},
+        {"backbone": timm_vit, "batch_size": 4, "averaging": True},
         {"steps": steps, "checkpoint_freq": 2},
     )
     jobs = [make_job(tmp_path / n, data, "CSVPTPlus", hparams, **length)[0] for n in "ab"]
@@ -226,7 +227,7 @@ def test_a_resumed_job_ends_as_an_unbroken_one(steps, data, timm_vit, tmp_path):
 def test_a_report_tells_stock_trains_exponential_average_from_ours(csvpt, data, small, tmp_path):
     from domainbed_csvpt.sweep.attempt import run_job
 
-    job, words = make_job(tmp_path / "ours", data, "CSVPTPlus", small)
+    job, words = make_job(tmp_path / "ours", data, "CSVPTPlus", small | {"averaging": True})
     run_job(str(job), False)
     stock_train(*words, "--output_dir", tmp_path / "stock")
     lines = map(json.loads, csvpt("report", tmp_path, "--json").out.splitlines())

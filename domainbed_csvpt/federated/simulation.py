@@ -16,7 +16,7 @@ from ..methods.settings import configure
 from ..model.words import as_words
 from ..runs.folder import RunFolder
 from ..runs.predictions import Predictions
-from ..runs.records import is_finished
+from ..runs.records import as_begun, is_finished
 from ..training.prepare import prepare
 from .client import Turn, feed_of, score, take_turn
 from .partition import check_clients, partition
@@ -40,6 +40,7 @@ class Simulation:
         seed: int,
         dataset: str | None = None,
     ) -> None:
+        given = as_begun(algorithm, given, RunFolder(out))
         configure(find_method(algorithm, federated=True), given, federated=True)
         data = prepare(
             source, out, test_domains, rounds=rounds, checkpoint_freq=checkpoint_freq, seed=seed

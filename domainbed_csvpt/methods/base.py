@@ -41,6 +41,7 @@ class Method(nn.Module):
 
     Settings: ClassVar[Any] = config.Settings
     defaults: ClassVar[Mapping[str, Any]] = {}  # in place of those of `Settings`
+    _first_defaults: ClassVar[Mapping[str, Any]] = {}  # where the first release had others
     fixed: ClassVar[Mapping[str, Any]] = {}  # whatever is given
     # The paper searches the learning rate and nothing else.
     search: ClassVar[Mapping[str, Any]] = {"lr": {"log_uniform": [1e-4, 1e-2]}}

@@ -40,6 +40,12 @@ def configure(method: type[Method], values: Mapping[str, Any], *, federated: boo
     return settings.changed(**{k: v for k, v in method.fixed.items() if k in model.model_fields})
 
 
+def kept_defaults(algorithm: str, recorded: Mapping[str, Any]) -> dict[str, Any]:
+    """What a run with these `hparams` keeps of the defaults that it was begun with."""
+    is_of_first_release = "patience" not in recorded
+    return dict(all_methods().get(algorithm, Method)._first_defaults) if is_of_first_release else {}
+
+
 def ignored(
     method: type[Method], values: Mapping[str, Any], *, federated: bool = False
 ) -> set[str]:

@@ -4,6 +4,7 @@ import json
 import math
 import re
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from ..errors import InputError
 from ..files import write_whole
 from ..methods.base import Method
 from ..methods.registry import all_methods
-from ..methods.settings import configure
+from ..methods.settings import configure, kept_defaults
 from .costs import Meter, write_costs
 from .folder import CHECKPOINT, STOPPED_KEY, Record, RunFolder
 from .predictions import PREDICTIONS, Predictions, flattened
@@ -133,6 +134,16 @@ def refuse_unlike(there: Mapping[str, Any], here: Mapping[str, Any], what: str, 
                 "unset" if side.get(key) is None else repr(side[key]) for side in (there, here)
             ]
             raise InputError(f"{what} ({key} is {values[0]} there and {values[1]} here): {mend}")
+
+
+def as_begun(algorithm: str, given: Mapping[str, Any], run: RunFolder) -> dict[str, Any]:
+    """`given`, over the defaults that have changed since `run` was begun."""
+    if kept_defaults(algorithm, {}):
+        with suppress(InputError, OSError, LookupError):  # it is new, or is refused later
+            state = {} if run.is_done else run.read_checkpoint() or {}
+            first = (state.get("records") or [state.get("header")])[0] or run.read_records()[0]
+            return kept_defaults(algorithm, first["hparams"]) | dict(given)
+    return dict(given)
 
 
 def check_same_run(record: Record, header: Record, run: RunFolder) -> None:

@@ -14,6 +14,7 @@ from pydantic import BaseModel, ValidationError
 
 from ..errors import InputError
 from ..files import write_json
+from ..methods.settings import kept_defaults
 from ..runs.folder import FORMAT, RECORDS, check_format
 
 JOB_FILE = "job.json"
@@ -26,6 +27,7 @@ class Job(BaseModel):
     dataset_folder: str | None = None  # where the dataset is a folder that the user named
     data_digest: str | None = None  # of the images that `csvpt sweep` planned it on
     rungs: list[int] = []  # the steps at which halving judges it
+    kept: dict[str, Any] = {}  # defaults that have changed since its sweep was begun
 
     @property
     def folder(self) -> Path:
@@ -37,9 +39,9 @@ class Job(BaseModel):
 
     @property
     def given(self) -> dict[str, Any]:
-        """Its `--hparams`."""
+        """Its `--hparams`, over what it has `kept`."""
         try:
-            return dict(json.loads(self.args.get("hparams") or "{}"))
+            return self.kept | dict(json.loads(self.args.get("hparams") or "{}"))
         except (ValueError, TypeError, RecursionError) as error:
             raise InputError(
                 f"--hparams {self.args['hparams']} is no JSON object: {error}"
@@ -71,6 +73,8 @@ class Job(BaseModel):
                 "remove its folder, and launch the sweep again"
             ) from error
         check_format(job.format, path)
+        if "kept" not in job.model_fields_set:
+            job.kept = kept_defaults(job.args.get("algorithm", ""), {})
         return job
 
     def write(self) -> Path:

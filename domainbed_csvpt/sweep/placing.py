@@ -10,7 +10,7 @@ from typing import Any
 from ..backbones import canonical_name
 from ..errors import InputError
 from ..methods.registry import all_methods
-from ..methods.settings import configure, ignored
+from ..methods.settings import configure, ignored, kept_defaults
 from ..runs.folder import RECORDS, RunFolder
 from ..runs.records import refuse_unlike
 from .jobs import JOB_FILE, Job, is_job
@@ -32,16 +32,21 @@ def place(jobs: Sequence[Job]) -> list[Job]:
     DomainBed names a folder by all its job's arguments, so the same job with its data folder
     spelt otherwise would run twice.
     """
-    begun: dict[str, Path] = {}
+    found = {
+        folder: earlier
+        for point in {job.folder.parent for job in jobs}
+        for folder in filter(is_job, point.glob("*"))
+        if (earlier := _earlier_job(folder)) is not None
+    }
+    kept = {earlier.args["algorithm"]: earlier.kept for earlier in found.values() if earlier.kept}
+    jobs = [job.model_copy(update={"kept": kept.get(job.args["algorithm"], {})}) for job in jobs]
     points: dict[Path, dict[tuple[str, str], Job]] = defaultdict(dict)
     for job in jobs:  # the jobs of one algorithm and dataset are alike
         points[job.folder.parent].setdefault((job.args["algorithm"], job.args["dataset"]), job)
-    for point, kinds in points.items():
-        planned = list(kinds.values())
-        for folder in sorted(filter(is_job, point.glob("*"))):
-            if (earlier := _earlier_job(folder)) is not None:
-                _refuse_unlike(earlier, planned, folder)
-                begun[_identity(earlier)] = folder
+    begun: dict[str, Path] = {}
+    for folder, earlier in sorted(found.items()):
+        _refuse_unlike(earlier, list(points[folder.parent].values()), folder)
+        begun[_identity(earlier)] = folder
     placed = []
     for job in jobs:
         folder = begun.get(_identity(job), job.folder) if begun else job.folder
@@ -77,7 +82,9 @@ def _earlier_job(folder: Path) -> Job | None:
     if (folder / JOB_FILE).exists():
         return Job.read(folder)
     with suppress(OSError, ValueError, KeyError), (folder / RECORDS).open("rb") as records:
-        return Job(args=json.loads(records.readline())["args"], directory="")
+        first = json.loads(records.readline())
+        kept = kept_defaults(first["args"]["algorithm"], first["hparams"])
+        return Job(args=first["args"], directory="", kept=kept)
     return None  # a stock launcher made the folder, and its job recorded nothing
 
 

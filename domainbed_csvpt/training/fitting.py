@@ -19,7 +19,7 @@ from ..methods.registry import find_method
 from ..methods.settings import configure
 from ..runs.folder import RunFolder
 from ..runs.loading import load
-from ..runs.records import is_finished, validation_accuracy
+from ..runs.records import as_begun, is_finished, validation_accuracy
 from .confusion import write_confusion
 from .loop import Loop
 from .plan import Plan
@@ -61,7 +61,7 @@ def fit_folder(
 ) -> RunFolder:
     """`counts` are steps, checkpoint_freq and seed."""
     kind = find_method(algorithm)
-    settings = configure(kind, given)
+    settings = configure(kind, as_begun(algorithm, given, RunFolder(out)))
     tests = [test_domain] if isinstance(test_domain, str) else test_domain or ()
     data = prepare(source, out, tests, None, **counts)
     backbone = load_backbone(settings.backbone, settings.image_size)

@@ -12,6 +12,7 @@ from ...data.names import check_names, one_spelling
 from ...display import notify
 from ...errors import InputError
 from ...runs.folder import RunFolder
+from ...runs.records import as_begun
 from ...toml_files import read_toml, validate
 from ..preparing import federated_header, make_task
 from ..server import Server
@@ -47,7 +48,9 @@ def serve(grid: Grid, path: Path) -> None:
     if len(classes) < len(file.classes):
         raise InputError(f"{path}: classes has {max(classes, key=file.classes.count)!r} twice")
     check_names("classes", [classes])
-    task = make_task(file.algorithm, classes, file.hparams, (), rounds=file.rounds, seed=file.seed)
+    run = RunFolder(path.parent / Path(file.out).expanduser())
+    given = as_begun(file.algorithm, file.hparams, run)
+    task = make_task(file.algorithm, classes, given, (), rounds=file.rounds, seed=file.seed)
     order = Order(
         algorithm=file.algorithm,
         classes=classes,
@@ -56,7 +59,6 @@ def serve(grid: Grid, path: Path) -> None:
         rounds=task.rounds,
         seed=task.seed,
     )
-    run = RunFolder(path.parent / Path(file.out).expanduser())
     with run.claimed():
         run.refuse_foreign()
         nodes = Nodes(grid, order, file.timeout)
