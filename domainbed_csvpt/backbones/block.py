@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from .vit import BlockParts
 
-# Up to here, attention weights that are kept whole take about as much memory as the MLP's layer.
+# Up to here, whole attention weights take about as much memory as the rest of a block.
 _MOST_KEYS_UNFUSED = 300
 
 
@@ -80,7 +80,7 @@ class Block(nn.Module):
         q, k, v = self._project(x, prompts, changes, rope, class_token_only)
         unfused = self.trains_unfused and v.requires_grad and v.device.type == "cpu"
         if unfused and k.shape[2] <= _MOST_KEYS_UNFUSED:
-            mixed = (_weights(q, k, changes) @ v).transpose(1, 2).flatten(2)
+            mixed = (_weights(q, k, changes).to(v.dtype) @ v).transpose(1, 2).flatten(2)
         else:
             mixed = self._attend(q, k, v)
             if changes.gate is not None:
@@ -133,7 +133,9 @@ class Block(nn.Module):
 
 
 def _weights(q: Tensor, k: Tensor, changes: Changes) -> Tensor:
-    scores = q / q.shape[-1] ** 0.5 @ k.mT
+    exact = torch.promote_types(q.dtype, torch.float32)  # rounded scores double a gradient's error
+    with torch.autocast(q.device.type, enabled=False):
+        scores = q.to(exact) / q.shape[-1] ** 0.5 @ k.to(exact).mT
     if changes.gate is None:
         return scores.softmax(-1)
     alone = scores[:, :, : changes.tokens, : changes.tokens].softmax(-1)
