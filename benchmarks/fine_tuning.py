@@ -36,7 +36,7 @@ def main(data: Path, test: str, minutes: float, out: Path) -> None:
         [ImageFolder(folder, transforms.Compose([*varied, *last])) for folder in others]
     )
     model = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=len(hidden.classes))
-    model = model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    model = model.to(memory_format=torch.channels_last)
     optimizer = torch.optim.AdamW(model.parameters(), RATE)
     in_16_bits = torch.autocast("cpu", enabled=torch.cpu._is_avx512_bf16_supported())
     seen = 0

@@ -20,7 +20,7 @@ from safetensors.torch import save_file
 
 from domainbed_csvpt.checkout import find_checkout
 from domainbed_csvpt.hardware import default_device, resolve_precision, usable_cores
-from domainbed_csvpt.runs.folder import RunFolder
+from domainbed_csvpt.runs.folder import Record, RunFolder
 from domainbed_csvpt.runs.records import select
 
 PACS_SIZES = {"art_painting": 2048, "cartoon": 2344, "photo": 1670, "sketch": 3929}
@@ -99,7 +99,7 @@ def measured_once(scratch: Path, name: str, commands: Sequence[Sequence[object]]
 
 def selected_accuracies(sweep: Path) -> dict[int, float]:
     """By test domain, of the setting and checkpoint that source validation prefers."""
-    by_domain = defaultdict(list)
+    by_domain: dict[int, list[Record]] = defaultdict(list)
     for path in sorted(sweep.rglob("results.jsonl")):
         records = RunFolder(path.parent).read_records()
         by_domain[records[0]["args"]["test_envs"][0]] += records

@@ -98,7 +98,8 @@ class Climb:
         self.outcomes.append(outcome)
 
     def _cross_validate(self, recipe: Recipe) -> Outcome:
-        outcome, began, scores = Outcome(recipe), self.clock.used, []
+        outcome, began = Outcome(recipe), self.clock.used
+        scores: list[float] = []
         total = recipe.steps * len(self.folds)
 
         def on_step(done: int) -> None:
