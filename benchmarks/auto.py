@@ -39,14 +39,11 @@ def hide(scratch: Path, minutes: float, domain: Path) -> dict[str, Any]:
     record = select(RunFolder(folder / "probe").read_records())
     number, share = record["args"]["test_envs"][0], record["args"]["holdout_fraction"]
     inner, outer = (record[f"env{number}_{split}_acc"] for split in ("in", "out"))
-    tuning = Path(__file__).with_name("fine_tuning.py")
-    measure([tuning, data, name, minutes, folder / "tuned.json"], log)
     row = {key: found[key] for key in ("chosen", "backbone", "image_size", "expected_range")} | {
         "hidden": f"{data.name} {name}",
         "seconds": seconds,
         "auto": tested["accuracy"],
         "probe": (1 - share) * inner + share * outer,
-        "tuned": json.loads((folder / "tuned.json").read_text())["accuracy"],
         "expected": found["expected_accuracy"],
         "held_out": validation_accuracy(record),
         "ece_before": tested["ece_before"],
@@ -56,8 +53,17 @@ def hide(scratch: Path, minutes: float, domain: Path) -> dict[str, Any]:
     return row
 
 
+def fine_tune(scratch: Path, minutes: float, domain: Path) -> dict[str, float]:
+    if not (kept := scratch / domain.parent.name / domain.name / "tuned.json").exists():
+        script = Path(__file__).with_name("fine_tuning.py")
+        measure([script, domain.parent, domain.name, minutes, kept], kept.with_name("log"))
+    return {"tuned": json.loads(kept.read_text())["accuracy"]}
+
+
 def main(scratch: Path, minutes: float, datasets: list[Path]) -> None:
-    rows = [hide(scratch, minutes, d) for data in datasets for d in sorted(data.iterdir())]
+    domains = [domain for data in datasets for domain in sorted(data.iterdir())]
+    rows = [hide(scratch, minutes, domain) for domain in domains]
+    rows = [row | fine_tune(scratch, minutes, d) for row, d in zip(rows, domains, strict=True)]
     keys = "auto", "probe", "tuned", "expected", "held_out", "ece_before", "ece"
     print("hidden", "chosen", "seconds", *keys, "range", sep=" | ")
     for row in rows:
