@@ -204,7 +204,8 @@ def attributes(checkpoint):
 def test_a_checkpoint_with_missing_or_unknown_entries_is_refused(
     spoil, message, data, small, tmp_path
 ):
-    job, _ = make_job(tmp_path, data, "CSVPTPlus", small, steps=6, checkpoint_freq=2)
+    hparams = small | {"averaging": True}
+    job, _ = make_job(tmp_path, data, "CSVPTPlus", hparams, steps=6, checkpoint_freq=2)
     run_job(str(job), False, 2)
     spoil(checkpoint := torch.load(job / "checkpoint.pt"))
     torch.save(checkpoint, job / "checkpoint.pt")

@@ -83,6 +83,8 @@ def test_a_file_runs_end_to_end_at_a_tiny_size(file, sweep, csvpt, benchmarks, t
     fewer = {"datasets": content.datasets[0], "test_domains": "P"}
     if content.datasets == ["RSSCN7"]:
         fewer |= {"folders.RSSCN7": benchmarks / "RSSCN7", "test_domains": "scale4"}
+    if "prompt_layers" in content.hparams:
+        tiny |= {"prompt_layers": 2}
     if content.halving:
         tiny |= {"steps": 3, "checkpoint_freq": 1}
     if file.stem == "table-2":  # this one takes every dataset and domain
