@@ -31,7 +31,8 @@ def main(scratch: Path, rounds: int) -> None:
     steps = []
     for name in ("CSVPT", "CSVPTPlus"):
         kind = find_method(name)
-        settings = backbone.resolve(configure(kind, {"total_steps": STEPS, "templates": ["{}"]}))
+        given = {"total_steps": STEPS, "templates": ["{}"], "averaging": name == "CSVPTPlus"}
+        settings = backbone.resolve(configure(kind, given))
         method = kind.for_new_run(backbone, classes, settings).to(DEVICE)
         trained = sum(p.numel() for p in method.model.parameters())
         frozen = sum(p.numel() for p in backbone.model.parameters())
