@@ -13,7 +13,7 @@ import torch
 from support import hardware
 
 from domainbed_csvpt import load
-from domainbed_csvpt.data.feeds import ImageFeed, Request, in_batches
+from domainbed_csvpt.data.feeds import BatchRequest, ImageFeed, in_batches
 from domainbed_csvpt.data.folders import read_domains
 from domainbed_csvpt.hardware import default_device
 from domainbed_csvpt.model.classifier import Classifier
@@ -31,7 +31,7 @@ def main(run: Path, data: Path) -> None:
         models.append(model.to(device).eval())
     feed = ImageFeed(read_domains(data)[0], trained.image_size, device)
     requests = [
-        Request([(domain, part)], False, ())
+        BatchRequest([(domain, part)], False, ())
         for domain, size in enumerate(feed.sizes.values())
         for part in in_batches(np.arange(size))
     ]

@@ -19,15 +19,15 @@ from domainbed_csvpt.sweep.spec import read_sweep_file
 
 def main(file: str, data: str, *assignments: str) -> None:
     make_importable()
+    from domainbed_csvpt.bridge.dry_run import DryRun
     from domainbed_csvpt.bridge.planning import plan_jobs
-    from domainbed_csvpt.bridge.rehearsal import Rehearsal
-    from domainbed_csvpt.sweep.attempt import run_job
+    from domainbed_csvpt.sweep.execution import run_job
 
     sweep = read_sweep_file(Path(file), dict(text.split("=", 1) for text in assignments))
     print(describe_device())
     with TemporaryDirectory() as out:
         jobs = plan_jobs(sweep, Path(data), Path(out))
-        Rehearsal(jobs)  # as `csvpt sweep` does: it reads the weights, and checks the images
+        DryRun(jobs)  # as `csvpt sweep` does: it reads the weights, and checks the images
         for dataset in sweep.datasets:
             seconds: dict[str, list[float]] = defaultdict(list)
             for job in (job for job in jobs if job.args["dataset"] == dataset):

@@ -3,12 +3,10 @@
 The names in `__all__` are the whole Python API; every submodule is private.
 """
 
-# Every Python start imports this file, so it imports nothing new, not even `typing`.
-import sys
-
+# Every Python start imports this file, so it imports nothing, not even `typing`.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from .auto.running import auto
+    from .automl.running import auto
     from .methods.base import Method
     from .model.patching import add_prompts
     from .runs.loading import load
@@ -20,7 +18,7 @@ __all__ = ["Method", "add_prompts", "auto", "fit", "load"]
 _HOMES = {
     "Method": ".methods.base",
     "add_prompts": ".model.patching",
-    "auto": ".auto.running",
+    "auto": ".automl.running",
     "fit": ".training.fitting",
     "load": ".runs.loading",
 }
@@ -36,13 +34,3 @@ def __getattr__(name: str) -> object:
 
 def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
-
-
-class _Package(type(sys)):  # type: ignore[misc]
-    def __setattr__(self, name: str, value: object) -> None:
-        """Importing the folder `auto` would hide the function."""
-        if name not in _HOMES or not isinstance(value, type(sys)):
-            super().__setattr__(name, value)
-
-
-sys.modules[__name__].__class__ = _Package

@@ -11,7 +11,7 @@ from support import ALGORITHMS, make_job, needs_domainbed, read_records
 from domainbed_csvpt import fit
 from domainbed_csvpt.methods.registry import methods
 from domainbed_csvpt.runs.folder import RunFolder
-from domainbed_csvpt.sweep.attempt import run_job
+from domainbed_csvpt.sweep.execution import run_job
 from domainbed_csvpt.training.loop import Loop
 
 pretend_cuda.install()

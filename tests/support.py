@@ -191,7 +191,7 @@ def make_job(folder, data, algorithm, hparams, **more):
 
 
 def stop_after_two_checkpoints(job):
-    from domainbed_csvpt.sweep.attempt import run_job
+    from domainbed_csvpt.sweep.execution import run_job
 
     write_records = RunFolder.write_records
 

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 from domainbed_csvpt import fit
 from domainbed_csvpt.config import EVAL_BATCH_SIZE
-from domainbed_csvpt.data.feeds import ImageFeed, Request
+from domainbed_csvpt.data.feeds import BatchRequest, ImageFeed
 from domainbed_csvpt.data.folders import read_domains
 from domainbed_csvpt.hardware import default_device
 
@@ -39,7 +39,7 @@ def test_a_method_agrees_with_the_cpu_and_learns(algorithm, precision, tolerance
 
 
 def test_augmentation_agrees_with_the_cpu(data):
-    request = Request([(0, np.arange(30))], True, (0,))
+    request = BatchRequest([(0, np.arange(30))], True, (0,))
     feeds = [ImageFeed(read_domains(data)[0], 32, d) for d in (DEVICE, torch.device("cpu"))]
     here, there = (next(feed.batches([request])) for feed in feeds)
     assert here[0].device.type == DEVICE.type
@@ -62,7 +62,7 @@ def test_cuda_graphs_train_and_evaluate_as_eager_code_does(clip):
 @pytest.mark.parametrize("precision", ["auto", "fp16"])
 def test_no_step_waits_for_the_device(precision, clip, data):
     method = build("CSVPT", clip, precision=precision).to(DEVICE)
-    requests = [Request([(0, np.arange(8))], True, (step,)) for step in range(5)]
+    requests = [BatchRequest([(0, np.arange(8))], True, (step,)) for step in range(5)]
     batches = ImageFeed(read_domains(data)[0], 32, DEVICE).batches(requests)
     method.update([next(batches)])
     before = copy.deepcopy(method.state_dict())

@@ -11,7 +11,7 @@ from torchvision import transforms
 from torchvision.transforms import functional as TF
 
 from domainbed_csvpt.data import augment
-from domainbed_csvpt.data.feeds import ImageFeed, Request
+from domainbed_csvpt.data.feeds import BatchRequest, ImageFeed
 from domainbed_csvpt.data.folders import Domain
 
 
@@ -66,7 +66,7 @@ def test_from_file_to_tensor_the_statistics_are_domainbeds(tmp_path):
     image.save(tmp_path / "a.png")
     domain = Domain("a", str(tmp_path), [str(tmp_path / "a.png")], np.array([0]))
     feed = ImageFeed([domain], 64, torch.device("cpu"))
-    [(ours, _)] = feed.batches([Request([(0, np.zeros(600, int))], True, (0,))])
+    [(ours, _)] = feed.batches([BatchRequest([(0, np.zeros(600, int))], True, (0,))])
     torch.manual_seed(0)
     transform = transforms.Compose(
         [

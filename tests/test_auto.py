@@ -12,7 +12,7 @@ from PIL import Image
 from support import CLASSES, DOMAINS, draw_dataset, python
 
 import domainbed_csvpt
-from domainbed_csvpt.auto import climbing, running, sizing, trials
+from domainbed_csvpt.automl import climbing, running, sizing, trials
 from domainbed_csvpt.data.images import plain_pixels, to_floats
 from domainbed_csvpt.errors import InputError
 
@@ -298,4 +298,6 @@ def test_it_leaves_another_runs_folder_alone(auto, data, small, tmp_path):
 
 
 def test_the_function_outlasts_the_import_of_its_folder():
-    python("-c", "import domainbed_csvpt.auto.card, domainbed_csvpt as p; assert callable(p.auto)")
+    python(
+        "-c", "import domainbed_csvpt.automl.card, domainbed_csvpt as p; assert callable(p.auto)"
+    )

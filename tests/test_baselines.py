@@ -35,7 +35,7 @@ STOCK = ["none"]
 if HAS_DOMAINBED:
     from domainbed import algorithms, hparams_registry
 
-    from domainbed_csvpt.sweep.attempt import run_job
+    from domainbed_csvpt.sweep.execution import run_job
 
     STOCK = [n for n in algorithms.ALGORITHMS if not hasattr(vars(algorithms)[n], "csvpt_name")]
 

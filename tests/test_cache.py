@@ -8,7 +8,7 @@ from PIL import Image
 
 from domainbed_csvpt.data import cache
 from domainbed_csvpt.data.cache import ImageCache
-from domainbed_csvpt.data.feeds import ImageFeed, Request
+from domainbed_csvpt.data.feeds import BatchRequest, ImageFeed
 from domainbed_csvpt.data.folders import read_domains
 from domainbed_csvpt.data.images import row_type
 from domainbed_csvpt.errors import InputError
@@ -74,7 +74,7 @@ def test_a_dataset_past_the_bound_is_cached_in_part_and_never_thrashes(data, tmp
 @pytest.mark.parametrize("augmented", [True, False])
 def test_batches_are_the_same_with_the_cache_off(augmented, data, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    request = Request([(0, np.array([3, 20])), (2, np.array([7]))], augmented, (5,))
+    request = BatchRequest([(0, np.array([3, 20])), (2, np.array([7]))], augmented, (5,))
     batches = []
     for place in ("off", "here"):
         monkeypatch.setenv("CSVPT_CACHE", place)

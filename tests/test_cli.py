@@ -11,7 +11,7 @@ from support import CLASSES, DOMAINBED, IMAGENET, needs_domainbed, python, read_
 from torchvision.transforms import functional as TF
 
 from domainbed_csvpt import fit, load
-from domainbed_csvpt.auto import climbing
+from domainbed_csvpt.automl import climbing
 from domainbed_csvpt.cli import demo
 from domainbed_csvpt.cli.commands import app
 

@@ -10,7 +10,7 @@ from support import CLASSES, DOMAINS, IMAGENET, needs_domainbed
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
-from domainbed_csvpt.data.feeds import ImageFeed, Request
+from domainbed_csvpt.data.feeds import BatchRequest, ImageFeed
 from domainbed_csvpt.data.folders import read_domains
 from domainbed_csvpt.data.splits import split_domain
 from domainbed_csvpt.training.plan import Plan, Schedule
@@ -57,7 +57,7 @@ def test_evaluation_sees_the_pixels_that_domainbeds_transform_gives(data):
     steps = [transforms.Resize((24, 24)), transforms.ToTensor(), transforms.Normalize(*IMAGENET)]
     stock = ImageFolder(domains[2].root, transforms.Compose(steps))
     indices = np.array([29, 0, 14])
-    [(x, y)] = ImageFeed(domains, 24, CPU).batches([Request([(2, indices)], False, ())])
+    [(x, y)] = ImageFeed(domains, 24, CPU).batches([BatchRequest([(2, indices)], False, ())])
     torch.testing.assert_close(x, torch.stack([stock[i][0] for i in indices]))
     assert y.tolist() == [2, 0, 1]
 

@@ -12,9 +12,9 @@ from support import read_records
 from torchvision.datasets.folder import default_loader
 
 from domainbed_csvpt import fit
-from domainbed_csvpt.data import faults
+from domainbed_csvpt.data import checks
 from domainbed_csvpt.data.decoding import open_image
-from domainbed_csvpt.data.feeds import ImageFeed, Request
+from domainbed_csvpt.data.feeds import BatchRequest, ImageFeed
 from domainbed_csvpt.data.folders import read_domains
 from domainbed_csvpt.errors import InputError
 
@@ -84,7 +84,9 @@ def test_training_and_prediction_see_the_same(csvpt, own_data, small, tmp_path):
         save(own_data / "art/odd", name)
     domains, classes = read_domains(own_data)
     odd = np.flatnonzero(domains[0].labels == classes.index("odd"))
-    [(x, _)] = ImageFeed(domains, 32, torch.device("cpu")).batches([Request([(0, odd)], False, ())])
+    [(x, _)] = ImageFeed(domains, 32, torch.device("cpu")).batches(
+        [BatchRequest([(0, odd)], False, ())]
+    )
     assert len(x) == len(KINDS) and (x - x[0]).abs().max() < 0.02
     expected = fit(own_data, tmp_path / "run", steps=8, lr=0.05, **small)(x).softmax(1)
     for more, same in (([], True), (["--as-domainbed"], False)):
@@ -138,10 +140,10 @@ def test_unreadable_images_are_all_named_before_training_or_skipped_by_choice(
 def test_sound_images_are_checked_again_only_when_a_file_changes(own_data, monkeypatch):
     opened = []
     monkeypatch.setattr(
-        faults, "open_image", lambda path, *_, **__: opened.append(path) or Image.new("L", (1, 1))
+        checks, "open_image", lambda path, *_, **__: opened.append(path) or Image.new("L", (1, 1))
     )
     for expected in (120, 120, 150):
         if expected == 150:
             (own_data / "art/red/0.png").write_bytes(b"other")
-        faults.unreadable_images(read_domains(own_data)[0])
+        checks.unreadable_images(read_domains(own_data)[0])
         assert len(opened) == expected

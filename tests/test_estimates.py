@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import special, stats
 
-from domainbed_csvpt.auto.assessing import expected_range
-from domainbed_csvpt.auto.calibration import temperature_for
-from domainbed_csvpt.auto.folds import folds_of
+from domainbed_csvpt.automl.assessing import expected_range
+from domainbed_csvpt.automl.calibration import temperature_for
+from domainbed_csvpt.automl.folds import folds_of
 from domainbed_csvpt.errors import InputError
 from domainbed_csvpt.runs.scores import independent, wilson
 
@@ -42,8 +42,8 @@ def test_calibration_finds_the_temperature_that_drew_the_labels(temperature):
 
 def test_a_flawless_few_give_no_certainty():
     logits = 30 * torch.eye(2).repeat(4, 1)
-    chances = (logits / temperature_for(logits, logits.argmax(1))).softmax(1)
-    assert float(chances.max()) == pytest.approx(9 / 10, abs=1e-3)  # Laplace's rule
+    probabilities = (logits / temperature_for(logits, logits.argmax(1))).softmax(1)
+    assert float(probabilities.max()) == pytest.approx(9 / 10, abs=1e-3)  # Laplace's rule
 
 
 @given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 8), st.integers(0, 40)), min_size=1))

@@ -27,7 +27,7 @@ from domainbed_csvpt.data.decoding import open_image
 from domainbed_csvpt.data.reading import list_data
 from domainbed_csvpt.errors import InputError
 from domainbed_csvpt.runs.folder import RunFolder
-from domainbed_csvpt.sweep.attempt import run_job
+from domainbed_csvpt.sweep.execution import run_job
 from domainbed_csvpt.training import confusion
 
 

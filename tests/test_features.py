@@ -22,7 +22,7 @@ from support import (
 from domainbed_csvpt import fit
 from domainbed_csvpt.backbones import load_backbone
 from domainbed_csvpt.config import Settings
-from domainbed_csvpt.data.feeds import ImageFeed, Request
+from domainbed_csvpt.data.feeds import BatchRequest, ImageFeed
 from domainbed_csvpt.data.folders import read_domains
 from domainbed_csvpt.training.activations import Activations
 
@@ -41,7 +41,7 @@ def test_stored_rows_are_the_models_features_in_the_order_of_the_files(data, cli
     first, again = features(data, clip), features(data, clip)
     assert sum(encoded) == 120 and np.array_equal(first, again)
     feed = ImageFeed(read_domains(data)[0], 32, CPU)
-    [(x, _)] = feed.batches([Request([(i, np.arange(30)) for i in range(4)], False, ())])
+    [(x, _)] = feed.batches([BatchRequest([(i, np.arange(30)) for i in range(4)], False, ())])
     model = new_method("LinearProbe", clip).model
     np.testing.assert_allclose(first, model.features(x), atol=1e-5)
 
@@ -132,7 +132,7 @@ def test_every_command_shares_them_and_none_decodes_for_the_image_cache(
 
 @needs_domainbed
 def test_stock_train_shares_them_with_our_jobs(data, small, encoded, tmp_path):
-    from domainbed_csvpt.sweep.attempt import run_job
+    from domainbed_csvpt.sweep.execution import run_job
 
     job, words = make_job(tmp_path / "ours", data, "ZeroShot", small)
     stock_train(*words, "--output_dir", tmp_path / "stock")

@@ -177,7 +177,7 @@ def benchmarks(tmp_path_factory):
 
 @pytest.fixture
 def sweep(csvpt, benchmarks, clip, tmp_path, in_process, monkeypatch):
-    monkeypatch.setattr("domainbed_csvpt.sweep.attempt.make_importable", None)
+    monkeypatch.setattr("domainbed_csvpt.sweep.execution.make_importable", None)
 
     def run(name, *more, status=0, **given):
         given = {

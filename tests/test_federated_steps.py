@@ -11,12 +11,12 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 from domainbed_csvpt.federated.partition import partition
-from domainbed_csvpt.federated.preparing import make_task
 from domainbed_csvpt.federated.server import fault_in, first_state
+from domainbed_csvpt.federated.setup import make_task
 from domainbed_csvpt.methods import diprompt
 from domainbed_csvpt.methods.diprompt import EnsembleHead
 from domainbed_csvpt.methods.registry import find_method
-from domainbed_csvpt.methods.rounds import ClientSettings, Task, Update
+from domainbed_csvpt.methods.rounds import ClientSettings, FederatedTask, Update
 from domainbed_csvpt.methods.settings import configure
 
 CLASSES = ["ant", "bee", "cat"]
@@ -24,7 +24,7 @@ CLASSES = ["ant", "bee", "cat"]
 
 def serve(algorithm, state, replies, round_=0, rounds=2, **settings):
     method = find_method(algorithm, federated=True)
-    task = Task(method, CLASSES, configure(method, settings, federated=True), rounds, 0)
+    task = FederatedTask(method, CLASSES, configure(method, settings, federated=True), rounds, 0)
     updates = [Update({k: tensor(v) for k, v in sent.items()}, size, 0.0) for size, sent in replies]
     state = {name: tensor(values) for name, values in state.items()}
     return task.steps.server_step(task, state, updates, round_)

@@ -33,7 +33,7 @@ def test_a_format_1_model_gives_the_logits_that_it_gave(file):
 
 @needs_domainbed
 def test_a_format_1_job_goes_on_from_its_checkpoint(tmp_path):
-    from domainbed_csvpt.sweep.attempt import run_job
+    from domainbed_csvpt.sweep.execution import run_job
 
     stopped, finished = (tmp_path / "copy/sweep" / name for name in ("stopped", "finished"))
     before = read_records(stopped)

@@ -27,7 +27,7 @@ if HAS_DOMAINBED:
     from domainbed import algorithms, datasets, hparams_registry
 
     from domainbed_csvpt.bridge.feeds import feed_for
-    from domainbed_csvpt.sweep.attempt import run_job
+    from domainbed_csvpt.sweep.execution import run_job
 
 
 def finish(folder):

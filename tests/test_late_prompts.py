@@ -27,7 +27,7 @@ from domainbed_csvpt import add_prompts, fit, load
 from domainbed_csvpt.backbones.block import Block
 from domainbed_csvpt.errors import InputError
 from domainbed_csvpt.model.encoder import Encoder
-from domainbed_csvpt.sweep.attempt import run_job
+from domainbed_csvpt.sweep.execution import run_job
 
 LATE = {"prompt_layers": 2, "gate": True, "lora_rank": 2}
 

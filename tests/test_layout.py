@@ -8,7 +8,7 @@ from domainbed_csvpt.methods.registry import built_in
 PACKAGE = ROOT / "domainbed_csvpt"
 # A part imports only from its own row and the rows above.
 ORDER = [
-    {"__init__", "_startup", "checkout", "errors", "files", "hardware", "swapping"},
+    {"__init__", "_startup", "checkout", "errors", "files", "hardware", "overrides"},
     {"config", "plots", "display"},
     {"backbones", "toml_files"},
     {"data"},
@@ -16,7 +16,7 @@ ORDER = [
     {"methods"},
     {"runs"},
     {"training"},
-    {"auto"},
+    {"automl"},
     {"sweep"},
     {"explain", "federated"},
     {"report"},

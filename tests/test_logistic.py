@@ -37,8 +37,8 @@ def test_each_solution_is_scikit_learns():
     for strength, (weight, bias) in zip(STRENGTHS, path, strict=True):
         theirs = scikit(x, y, strength)
         np.testing.assert_allclose(weight, theirs.coef_, atol=1e-3 * np.abs(theirs.coef_).max())
-        chances = (torch.tensor(x) @ weight.T + bias).softmax(1)
-        np.testing.assert_allclose(chances, theirs.predict_proba(x), atol=2e-4)
+        probabilities = (torch.tensor(x) @ weight.T + bias).softmax(1)
+        np.testing.assert_allclose(probabilities, theirs.predict_proba(x), atol=2e-4)
 
 
 def test_a_class_with_no_training_image_is_never_predicted():
@@ -62,8 +62,8 @@ def test_fit_takes_the_strength_that_is_best_on_source_validation(balanced, data
         fits, key=lambda k: sum(fits[k].score(x[i][s.outer], y[s.outer]) for i, s in splits.items())
     )
     assert [record["strength"] for record in read_records(tmp_path)] == [best, best]
-    chances = model.head(torch.tensor(rows[0])).softmax(1).detach()
-    np.testing.assert_allclose(chances, fits[best].predict_proba(x[0]), atol=1e-3)
+    probabilities = model.head(torch.tensor(rows[0])).softmax(1).detach()
+    np.testing.assert_allclose(probabilities, fits[best].predict_proba(x[0]), atol=1e-3)
 
 
 def test_from_minibatches_each_image_counts_once_however_often_it_is_drawn(clip):
@@ -76,14 +76,17 @@ def test_from_minibatches_each_image_counts_once_however_often_it_is_drawn(clip)
         logits.append(probe.predict(x).detach())
     assert torch.equal(*logits)
     wanted = [scikit(x.double().numpy(), y, strength).predict_proba(x) for strength in STRENGTHS]
-    assert min(np.abs(logits[0].softmax(1).numpy() - chances).max() for chances in wanted) < 1e-3
+    assert (
+        min(np.abs(logits[0].softmax(1).numpy() - probabilities).max() for probabilities in wanted)
+        < 1e-3
+    )
 
 
 @needs_domainbed
 def test_it_runs_under_stock_train_and_a_report_keeps_the_two_ways_apart(
     csvpt, data, small, tmp_path
 ):
-    from domainbed_csvpt.sweep.attempt import run_job
+    from domainbed_csvpt.sweep.execution import run_job
 
     job, words = make_job(tmp_path / "ours", data, "LogisticProbe", small, steps=30)
     run_job(str(job), False)

@@ -18,9 +18,8 @@ from support import (
 )
 
 from domainbed_csvpt import fit, load
-from domainbed_csvpt.methods import outside
 from domainbed_csvpt.methods.registry import origins
-from domainbed_csvpt.sweep.attempt import run_job
+from domainbed_csvpt.sweep.execution import run_job
 
 EXAMPLE = (ROOT / "examples/adapter.py").read_text()
 PLAIN = """

@@ -18,7 +18,7 @@ from support import make_job, needs_domainbed, read_records, stock_train
 from domainbed_csvpt import fit
 from domainbed_csvpt.data.splits import split_domain
 from domainbed_csvpt.runs.predictions import Predictions
-from domainbed_csvpt.sweep.attempt import run_job
+from domainbed_csvpt.sweep.execution import run_job
 
 
 def lines_of(csvpt, *arguments):
@@ -30,12 +30,12 @@ def lines_of(csvpt, *arguments):
 def test_the_metrics_are_scikit_learns():
     random = np.random.default_rng(0)
     labels = random.choice([0, 1, 3], 200, p=[0.8, 0.15, 0.05])
-    guesses = np.where(random.random(200) < 0.6, labels, random.integers(5, size=200))
-    found = Predictions(*map(torch.tensor, (labels, guesses, random.random(200))))
+    predicted = np.where(random.random(200) < 0.6, labels, random.integers(5, size=200))
+    found = Predictions(*map(torch.tensor, (labels, predicted, random.random(200))))
     assert found.balanced_accuracy() == pytest.approx(
-        metrics.balanced_accuracy_score(labels, guesses)
+        metrics.balanced_accuracy_score(labels, predicted)
     )
-    assert found.macro_f1() == pytest.approx(metrics.f1_score(labels, guesses, average="macro"))
+    assert found.macro_f1() == pytest.approx(metrics.f1_score(labels, predicted, average="macro"))
 
 
 def test_the_calibration_error_of_a_case_worked_by_hand():

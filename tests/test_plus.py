@@ -210,7 +210,7 @@ def test_export_merges_the_updates(csvpt, data, small, tmp_path):
 @needs_domainbed
 @pytest.mark.parametrize("steps", [3, 6, 40])  # stopped at the end, midway, and in the class means
 def test_a_resumed_job_ends_as_an_unbroken_one(steps, data, timm_vit, tmp_path):
-    from domainbed_csvpt.sweep.attempt import run_job
+    from domainbed_csvpt.sweep.execution import run_job
 
     hparams, length = (
         {"backbone": timm_vit, "batch_size": 4, "averaging": True},
@@ -225,7 +225,7 @@ def test_a_resumed_job_ends_as_an_unbroken_one(steps, data, timm_vit, tmp_path):
 
 @needs_domainbed
 def test_a_report_tells_stock_trains_exponential_average_from_ours(csvpt, data, small, tmp_path):
-    from domainbed_csvpt.sweep.attempt import run_job
+    from domainbed_csvpt.sweep.execution import run_job
 
     job, words = make_job(tmp_path / "ours", data, "CSVPTPlus", small | {"averaging": True})
     run_job(str(job), False)

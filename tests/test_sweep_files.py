@@ -168,7 +168,7 @@ def test_other_images_under_the_same_name_never_share_a_folder(sweep, data):
 
 
 def test_a_dry_run_prints_jobs_and_hours_and_writes_nothing(sweep, tmp_path, monkeypatch):
-    for home in ("bridge.rehearsal", "training.timing"):
+    for home in ("bridge.dry_run", "training.timing"):
         monkeypatch.setattr(f"domainbed_csvpt.{home}.seconds_of", lambda *a: seconds_of(*a) and 36)
     result = sweep("--dry-run", algorithms="VPT,DANN", steps=100, checkpoint_freq=50)
     # 100 steps of 36 s, and three evaluations of 21 + 3 x 4 images at 36 s for 64.
@@ -179,7 +179,7 @@ def test_a_dry_run_prints_jobs_and_hours_and_writes_nothing(sweep, tmp_path, mon
 
 
 def test_a_dry_run_counts_one_step_for_zero_shot_alone(sweep, tmp_path, monkeypatch):
-    for home in ("bridge.rehearsal", "training.timing"):
+    for home in ("bridge.dry_run", "training.timing"):
         monkeypatch.setattr(f"domainbed_csvpt.{home}.seconds_of", lambda *a: seconds_of(*a) and 36)
     file = tmp_path / "words.toml"
     file.write_text(PLAIN.replace("steps = 2", "") + '[hparams.class_words]\nred = "crimson"')

@@ -30,7 +30,7 @@ from domainbed_csvpt import fit, load
 from domainbed_csvpt.backbones import load_text_tower
 from domainbed_csvpt.errors import InputError
 from domainbed_csvpt.methods.settings import typed
-from domainbed_csvpt.model import words
+from domainbed_csvpt.model import class_text
 
 TEXTS = ["a dog", "an alarm clock on a table, at night!", "x"]
 
@@ -88,7 +88,7 @@ def test_texts_and_prompts_of_real_words_equal_open_clips_own(name, cut, request
     ],
 )
 def test_a_folder_name_reads_as_words(name, read):
-    assert words.as_words(name) == read
+    assert class_text.as_words(name) == read
 
 
 def test_zero_shot_is_clips_own_rule_and_the_tower_is_dropped(clip, monkeypatch):
@@ -98,7 +98,7 @@ def test_zero_shot_is_clips_own_rule_and_the_tower_is_dropped(clip, monkeypatch)
         towers.append(weakref.ref(tower := load_text_tower(name)))
         return tower
 
-    monkeypatch.setattr(words, "load_text_tower", watched)
+    monkeypatch.setattr(class_text, "load_text_tower", watched)
     given = {
         "templates": ["a {}", "the {} {x}"],
         "class_words": {"n01": "tench"},
@@ -120,13 +120,13 @@ def test_zero_shot_is_clips_own_rule_and_the_tower_is_dropped(clip, monkeypatch)
 
 def test_a_stored_model_predicts_without_the_text_tower(data, small, tmp_path, monkeypatch):
     model = fit(data, tmp_path, algorithm="ZeroShot", steps=2, **small)
-    monkeypatch.setattr(words, "load_text_tower", None)
-    words._text_head.cache_clear()
+    monkeypatch.setattr(class_text, "load_text_tower", None)
+    class_text._text_head.cache_clear()
     x = torch.randn(2, 3, 32, 32)
     assert torch.equal(load(tmp_path)(x), model(x))
     assert_close(
         model.head.weight,
-        words.sentence_embeddings(
+        class_text.sentence_embeddings(
             load_text_tower(small["backbone"]), CLASSES, configured().templates
         ),
     )
@@ -195,7 +195,7 @@ def test_zero_shot_refuses_a_dataset_that_does_not_name_its_classes(clip):
     ],
 )
 def test_codes_are_told_from_words(classes, codes):
-    assert words.coded_classes(classes, configured()) == classes[:codes]
+    assert class_text.coded_classes(classes, configured()) == classes[:codes]
 
 
 def test_codes_refuse_a_text_head_that_was_asked_for_and_else_get_another(csvpt, clip, tmp_path):

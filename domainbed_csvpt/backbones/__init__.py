@@ -12,15 +12,17 @@ from huggingface_hub import constants as hub
 from torch import nn
 
 from ..errors import InputError, describe, is_out_of_memory
-from ..swapping import swapped
+from ..overrides import overridden
 from .backbone import Backbone, patch_size_of
 from .source import Pretrained
 from .text_tower import TextTower
 
 _SHORT_FORMS = {
     "clip-b16": "open_clip:ViT-B-16-quickgelu/openai",
+    "clip-b32": "open_clip:ViT-B-32-quickgelu/openai",
     "clip-l14": "open_clip:ViT-L-14-quickgelu/openai",
     "siglip-b16": "hf:google/siglip-base-patch16-224",
+    "siglip2-b16": "hf:google/siglip2-base-patch16-224",
 }
 # Each source's module, and the files that its local folders hold.
 _SOURCES = {
@@ -28,7 +30,7 @@ _SOURCES = {
     "timm": (".from_timm", "config.json and model.safetensors"),
     "hf": (".from_hf", "model.safetensors and its .json files"),
 }
-NAME_STARTS = ("clip-", "siglip-", *(f"{source}:" for source in _SOURCES))
+NAME_STARTS = ("clip-", "siglip-", "siglip2-", *(f"{source}:" for source in _SOURCES))
 
 _latest: dict[tuple[str, int | None], Backbone] = {}
 
@@ -102,7 +104,7 @@ def stored_backbone(
 ) -> Backbone:
     """The one that a stored model was trained on. The hub is asked only if its cache lacks it."""
     # timm and open_clip pass no `local_files_only` on.
-    with suppress(InputError), swapped(hub, "HF_HUB_OFFLINE", True):
+    with suppress(InputError), overridden(hub, "HF_HUB_OFFLINE", True):
         if (cached := load_backbone(name, image_size, revision)).fingerprint == fingerprint:
             return cached
     backbone = load_backbone(name, image_size, revision)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ..config import unknown
 from ..errors import InputError
-from ..swapping import swapped
+from ..overrides import overridden
 from .from_timm import resize_timm
 from .source import Pretrained, Writer, resize_positions, writer
 from .text_tower import TextTower
@@ -67,7 +67,7 @@ class _TextOnly(nn.Module):
         text, length = self.model.text, tokens.shape[1]
         if (mask := getattr(text, "attn_mask", None)) is None or text.cls_emb is not None:
             return self.model.encode_text(tokens)
-        with swapped(text, "attn_mask", mask[:length, :length]):  # open_clip 3 does not cut it
+        with overridden(text, "attn_mask", mask[:length, :length]):  # open_clip 3 does not cut it
             return self.model.encode_text(tokens)
 
 

@@ -18,7 +18,7 @@ from ..data.reading import readable
 from ..data.splits import check_test_domains
 from ..display import visible
 from ..errors import InputError
-from ..swapping import swapped
+from ..overrides import overridden
 from .settings import uses_our_backbone
 
 _STOCK_FOLDERS = {*BENCHMARKS, "SVIRO"}
@@ -66,7 +66,7 @@ def wrap_image_folders(datasets: Any) -> None:
         def stand_in(path: str, transform: Any) -> SimpleNamespace:
             return SimpleNamespace(transform=transform, classes=classes)
 
-        with swapped(datasets, "ImageFolder", stand_in):
+        with overridden(datasets, "ImageFolder", stand_in):
             stock_init(self, root, tests, augment, hparams, *more, **kw)
         transforms = [self.datasets[listed.index(domain.name)].transform for domain in domains]
         self.datasets = list(map(DomainImages, domains, [classes] * len(domains), transforms))

@@ -23,7 +23,7 @@ from ..config import (
 from ..data.benchmarks import BENCHMARKS
 from ..data.splits import seed_hash
 from ..errors import InputError
-from ..methods.outside import HOW_TO_ADD
+from ..methods.plugins import HOW_TO_ADD
 from ..methods.registry import find_method, registered
 from ..methods.settings import drawn
 from ..runs.folder import STOCK_MODEL, Record, RunFolder

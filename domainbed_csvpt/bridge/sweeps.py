@@ -7,12 +7,12 @@ from ..data.benchmarks import BENCHMARKS
 from ..data.cache import ImageCache
 from ..display import text_table
 from ..hardware import describe_device
-from ..sweep import placing
+from ..sweep import layout
 from ..sweep.jobs import Job, pinned_notes
 from ..sweep.runner import Sweep
+from .dry_run import DryRun
 from .job import train_job
 from .planning import domain_names, plan_jobs
-from .rehearsal import Rehearsal
 
 
 class DomainBedSweep(Sweep):
@@ -20,17 +20,17 @@ class DomainBedSweep(Sweep):
 
     def plan(self) -> list[Job]:
         # Unlike settings are refused before the slow check of the images.
-        jobs = placing.place(plan_jobs(self.spec, self.data_dir, self.out))
-        self._rehearsal = Rehearsal(jobs)
-        for name in sorted(self._rehearsal.datasets.keys() & BENCHMARKS.keys()):
-            envs = list(self._rehearsal.datasets[name])
+        jobs = layout.place(plan_jobs(self.spec, self.data_dir, self.out))
+        self._dry_run = DryRun(jobs)
+        for name in sorted(self._dry_run.datasets.keys() & BENCHMARKS.keys()):
+            envs = list(self._dry_run.datasets[name])
             sizes = {Path(env.root).name: len(env) for env in envs}
             if faults := BENCHMARKS[name].differences(sizes, envs[0].classes):
                 print(f"This is not the published {name}: {'; '.join(faults)}.", file=sys.stderr)
-        return self._rehearsal.completed(jobs)
+        return self._dry_run.completed(jobs)
 
     def describe(self) -> str:
-        hours = {job.folder: self._rehearsal.seconds(job) / 3600 for job in self.unfinished}
+        hours = {job.folder: self._dry_run.seconds(job) / 3600 for job in self.unfinished}
         rows = [
             [
                 *(job.args[key] for key in ("output_dir", "dataset", "algorithm")),
@@ -43,7 +43,7 @@ class DomainBedSweep(Sweep):
         header = ["folder", "dataset", "algorithm", "left out", "draw", "trial", "hours"]
         total = sum(hours.values())
         notes = "".join(f"{note}\n" for note in pinned_notes(job.args for job in self.jobs))
-        if disk := self._rehearsal.disk(self.jobs):
+        if disk := self._dry_run.disk(self.jobs):
             limit = ImageCache.from_environment().limit
             notes += (
                 f"Stored activations take {disk / 1e9:.3g} GB, of the cache's {limit / 1e9:.3g}.\n"

@@ -25,11 +25,13 @@ def auto(
     Example: csvpt auto photos --out run --minutes 30
     """
     began = time.monotonic()
-    from ..auto.request import Request
-    from ..auto.running import run_auto
+    from ..automl.request import AutoOptions
+    from ..automl.running import run_auto
     from ..methods.settings import typed
     from .summary import print_findings
 
     given = typed(assigned(assignments))
-    request = Request(data, out, minutes, test_domain or [], seed, named_columns(columns), given)
+    request = AutoOptions(
+        data, out, minutes, test_domain or [], seed, named_columns(columns), given
+    )
     print_findings(run_auto(request, began), out)

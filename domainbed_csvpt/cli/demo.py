@@ -46,16 +46,16 @@ def demo(
 
 
 def _auto(data: Path, run: Path, card: Path | None) -> None:
-    from ..auto.request import Request
-    from ..auto.running import run_auto
-    from ..auto.wording import findings_in_words
+    from ..automl.request import AutoOptions
+    from ..automl.running import run_auto
+    from ..automl.wording import findings_in_words
     from ..data.reading import list_data
     from ..runs.folder import CARD
 
     domains = list_data(data)[0]
     minutes = max(sum(len(domain.paths) for domain in domains) / _IMAGES_A_MINUTE, 1)
     settings = {"backbone": _BACKBONE, "image_size": _IMAGE_SIZE}
-    request = Request(data, run, minutes, [domains[-1].name], 0, {}, settings)
+    request = AutoOptions(data, run, minutes, [domains[-1].name], 0, {}, settings)
     print("\ncsvpt auto, on the same:", flush=True)
     print(*map(visible, findings_in_words(run_auto(request, time.monotonic()))), sep="\n")
     card = card or Path(mkdtemp(prefix="csvpt-demo-"), CARD)

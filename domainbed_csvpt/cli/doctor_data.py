@@ -7,13 +7,13 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from ..auto.sizing import SMALL_BACKBONE
+from ..automl.sizing import SMALL_BACKBONE
 from ..backbones import load_backbone
 from ..config import Settings
 from ..data.benchmarks import BENCHMARKS, Benchmark
+from ..data.checks import files_in_two_domains, lacking_classes, unreadable_images
 from ..data.copies import clusters_of, members_of, near_copies
 from ..data.domains import NO_DOMAIN, Domain, sizes_of
-from ..data.faults import files_in_two_domains, lacking_classes, unreadable_images
 from ..data.folders import read_domains
 from ..data.listing import EXTENSIONS, files_in, folders_under, subfolders
 from ..data.reading import at_depth, list_data

@@ -29,7 +29,7 @@ def evaluate(
         raise InputError(f"evaluate takes the settings {' and '.join(_READING)}, not {strays[0]}")
     from ..config import Settings, parse_as
     from ..methods.settings import typed
-    from ..training.examining import examine
+    from ..training.scoring import examine
     from .summary import print_scores
 
     reading = parse_as(Settings, typed(given))

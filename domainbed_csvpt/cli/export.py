@@ -20,14 +20,14 @@ def export(
     if out.suffix.lower() != ".onnx":
         if out.suffix[1:2].isalpha() and not out.is_dir():
             raise InputError(f"--out {out} should end in .onnx, or name a folder, with no ending")
-        from ..runs.bundling import export_folder
+        from ..runs.export_folder import export_folder
 
         export_folder(run, out)
         print(
             f"{out} holds the model and its backbone. predict, evaluate and load take it offline."
         )
         return
-    from ..runs.export import export_onnx
+    from ..runs.export_onnx import export_onnx
 
     model, gap = export_onnx(run, out)
     size = model.image_size

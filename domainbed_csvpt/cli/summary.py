@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..auto.wording import findings_in_words
+from ..automl.wording import findings_in_words
 from ..display import text_table, visible
 from ..runs.folder import CARD, DESCRIPTION, RunFolder
 from ..runs.records import select, validation_accuracy

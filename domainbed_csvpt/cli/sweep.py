@@ -24,7 +24,7 @@ def sweep(
 
     Example: csvpt sweep sweeps/table-3.toml --data-dir DATA --out table-3 --dry-run
     """
-    from ..sweep.attempt import find_kind
+    from ..sweep.execution import find_kind
     from ..sweep.runner import find_launcher
     from ..sweep.spec import read_sweep_file
 

@@ -25,8 +25,8 @@ class Benchmark:
         expected = list(self.sizes)
         if len(names) == len(expected) and all(map(_may_be, names, expected)):
             return
-        guesses = {name: [own for own in expected if _may_be(name, own)] for name in names}
-        known = {name: found[0] for name, found in guesses.items() if len(found) == 1}
+        candidates = {name: [own for own in expected if _may_be(name, own)] for name in names}
+        known = {name: found[0] for name, found in candidates.items() if len(found) == 1}
         strays = [name for name in names if name not in known]
         lacking = [own for own in expected if own not in known.values()]
         mends = [f"rename {name} to {own}" for name, own in known.items() if name != own]

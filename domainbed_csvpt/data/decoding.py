@@ -12,7 +12,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageCms, ImageFile, PngImagePlugin, UnidentifiedImageError
 
 from ..errors import InputError
-from ..swapping import swapped
+from ..overrides import overridden
 
 with suppress(ModuleNotFoundError):
     from pillow_heif import register_heif_opener
@@ -38,7 +38,7 @@ _OTHER_BYTE = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L
 
 def refusing_truncated_files() -> AbstractContextManager[object]:
     """DomainBed has Pillow fill a cut-off file up with grey, in the whole process."""
-    return swapped(ImageFile, "LOAD_TRUNCATED_IMAGES", False)
+    return overridden(ImageFile, "LOAD_TRUNCATED_IMAGES", False)
 
 
 def open_image(

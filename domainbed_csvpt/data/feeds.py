@@ -26,7 +26,7 @@ Batch = tuple[Tensor, Tensor]
 
 
 @dataclass(frozen=True)
-class Request:
+class BatchRequest:
     parts: Sequence[tuple[int, Indices]]  # (domain, its images), joined in this order
     augmented: bool
     seed: tuple[int, ...]
@@ -36,8 +36,8 @@ def in_batches(indices: Indices, size: int = EVAL_BATCH_SIZE) -> list[Indices]:
     return np.split(indices, range(size, len(indices), size))
 
 
-def plain_requests(domain: int, images: Indices, size: int = EVAL_BATCH_SIZE) -> list[Request]:
-    return [Request([(domain, part)], False, (0,)) for part in in_batches(images, size)]
+def plain_requests(domain: int, images: Indices, size: int = EVAL_BATCH_SIZE) -> list[BatchRequest]:
+    return [BatchRequest([(domain, part)], False, (0,)) for part in in_batches(images, size)]
 
 
 class Feed(Protocol):
@@ -47,7 +47,7 @@ class Feed(Protocol):
 
     def labels(self, domain: int) -> Indices: ...
 
-    def batches(self, requests: Iterable[Request]) -> Iterator[Batch]: ...
+    def batches(self, requests: Iterable[BatchRequest]) -> Iterator[Batch]: ...
 
 
 class ImageFeed:
@@ -72,7 +72,7 @@ class ImageFeed:
     def labels(self, domain: int) -> Indices:
         return self.domains[domain].labels
 
-    def batches(self, requests: Iterable[Request]) -> Iterator[Batch]:
+    def batches(self, requests: Iterable[BatchRequest]) -> Iterator[Batch]:
         # Only now, since a job on stored features needs no pixels.
         self._cached = self._cached or self._cache.open(self.domains, self.size)
         threads = min(usable_cores(), 16)
@@ -85,7 +85,7 @@ class ImageFeed:
             while ahead:
                 yield self._finish(ahead.popleft().result())
 
-    def _gather(self, request: Request) -> list[Tensor]:
+    def _gather(self, request: BatchRequest) -> list[Tensor]:
         fields = ("large", "extent") if request.augmented else ("plain",)
         parts = [self._read(domain, indices, fields) for domain, indices in request.parts]
         pixels, *extents = (np.concatenate(field) for field in zip(*parts, strict=True))
@@ -128,7 +128,7 @@ class DatasetFeed:
         everything = plain_requests(domain, np.arange(len(self.datasets[domain])))
         return torch.cat([labels for _, labels in self.batches(everything)]).cpu().numpy()
 
-    def batches(self, requests: Iterable[Request]) -> Iterator[Batch]:
+    def batches(self, requests: Iterable[BatchRequest]) -> Iterator[Batch]:
         loader = self._idle.pop() if self._idle else self._new_loader()
         cast(_Requests, loader.sampler).requests = requests
         yield from ((x.to(self.device), y.to(self.device)) for x, y in loader)
@@ -148,9 +148,9 @@ class DatasetFeed:
 
 
 class _Requests:
-    requests: Iterable[Request] = ()
+    requests: Iterable[BatchRequest] = ()
 
-    def __iter__(self) -> Iterator[Request]:
+    def __iter__(self) -> Iterator[BatchRequest]:
         return iter(self.requests)
 
 
@@ -158,7 +158,7 @@ class _ByRequest(Dataset[Batch]):
     def __init__(self, datasets: Sequence[Any]) -> None:
         self.datasets = datasets
 
-    def __getitem__(self, request: Request) -> Batch:
+    def __getitem__(self, request: BatchRequest) -> Batch:
         with torch.random.fork_rng(devices=[]):
             seed = np.random.SeedSequence(request.seed).generate_state(1).item()
             torch.default_generator.manual_seed(seed)

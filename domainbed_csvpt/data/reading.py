@@ -8,10 +8,10 @@ from ..config import Settings
 from ..errors import InputError
 from ..files import refuse_link_loop
 from .benchmarks import BENCHMARKS
+from .checks import lacking_classes, unreadable_images
+from .csv_files import read_table
 from .domains import Domain, sizes_of
-from .faults import lacking_classes, unreadable_images
 from .folders import read_domains
-from .table import read_table
 
 _ARCHIVES = (".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".7z", ".rar")
 _WORKBOOKS = (".xlsx", ".xls", ".ods", ".numbers")

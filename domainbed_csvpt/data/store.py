@@ -61,7 +61,7 @@ class RowFile:
 
 
 @dataclass(frozen=True)
-class Shelf:
+class FeatureCache:
     """The rows of one function of an image."""
 
     maker: str  # all that a row depends on, but for the image

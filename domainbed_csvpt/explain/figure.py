@@ -51,8 +51,10 @@ def columns_for(
             attention = [attention_of(backbone, None, x) for x in batch]
             name = f"pretrained\n{backbone.name}, {backbone.image_size} px"
             pretrained[key] = Column(name, attention, [""] * len(images))
-        chances, labels = model(batch).softmax(1).max(1)
-        captions = [f"{model.classes[i]} {p:.0%}" for i, p in zip(labels, chances, strict=True)]
+        probabilities, labels = model(batch).softmax(1).max(1)
+        captions = [
+            f"{model.classes[i]} {p:.0%}" for i, p in zip(labels, probabilities, strict=True)
+        ]
         attention = [
             attention_of(model._trained_backbone(), model.prompts, x, model.attention)
             for x in batch

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 from ..data.domains import Domain
-from ..data.feeds import Feed, ImageFeed, Request, plain_requests
+from ..data.feeds import BatchRequest, Feed, ImageFeed, plain_requests
 from ..data.splits import Indices, seed_hash
-from ..methods.rounds import Task, Tensors, Update
+from ..methods.rounds import FederatedTask, Tensors, Update
 from ..runs.predictions import Predictions
 from ..training.activations import with_activations
 from ..training.evaluate import predictions
@@ -23,7 +23,7 @@ class Turn(NamedTuple):
 
 
 def take_turn(
-    task: Task,
+    task: FederatedTask,
     feed: Feed,
     rows: Indices,
     number: int,
@@ -42,17 +42,21 @@ def take_turn(
     return Turn(update, local.private, domains, choices)
 
 
-def feed_of(task: Task, domains: Sequence[Domain]) -> Feed:
+def feed_of(task: FederatedTask, domains: Sequence[Domain]) -> Feed:
     images = ImageFeed(domains, task.backbone.image_size, task.device, task.settings.augmentations)
     return with_activations(images, task.kind, task.backbone, task.settings)
 
 
-def score(task: Task, feed: Feed, stored: Tensors, domain: int, images: Indices) -> Predictions:
+def score(
+    task: FederatedTask, feed: Feed, stored: Tensors, domain: int, images: Indices
+) -> Predictions:
     predict = task.method_with(stored).eval().predict
     return predictions(predict, feed.batches(plain_requests(domain, images)))
 
 
-def _requests(task: Task, feed: Feed, rows: Indices, seed: tuple[int, ...]) -> Iterator[Request]:
+def _requests(
+    task: FederatedTask, feed: Feed, rows: Indices, seed: tuple[int, ...]
+) -> Iterator[BatchRequest]:
     settings, random = task.settings, np.random.default_rng(seed)
     assert settings.batch_size is not None
     for epoch in range(settings.local_epochs):
@@ -64,4 +68,4 @@ def _requests(task: Task, feed: Feed, rows: Indices, seed: tuple[int, ...]) -> I
         for start in range(0, len(rows), settings.batch_size):
             domains, images = order[start : start + settings.batch_size].T
             parts = [(int(d), images[domains == d]) for d in np.unique(domains)]
-            yield Request(parts, settings.data_augmentation, (*seed, epoch, start))
+            yield BatchRequest(parts, settings.data_augmentation, (*seed, epoch, start))

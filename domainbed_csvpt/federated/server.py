@@ -11,7 +11,7 @@ import torch
 from ..config import DOMAINS_KEY
 from ..display import notify
 from ..errors import RunError
-from ..methods.rounds import SERVER_ONLY, Task, Tensors, Update
+from ..methods.rounds import SERVER_ONLY, FederatedTask, Tensors, Update
 from ..runs.folder import Record, RunFolder
 from ..runs.predictions import Predictions
 from ..runs.records import History
@@ -42,7 +42,9 @@ class Server:
     `header` is the `args` and `hparams` of every record.
     """
 
-    def __init__(self, task: Task, clients: Clients, run: RunFolder, header: Record) -> None:
+    def __init__(
+        self, task: FederatedTask, clients: Clients, run: RunFolder, header: Record
+    ) -> None:
         self.task, self.clients, self.history = task, clients, History(run, header)
         self.state = first_state(task)
         self.round = self.empty_rounds = 0
@@ -121,7 +123,7 @@ class Server:
         self.pending = []
 
 
-def first_state(task: Task) -> Tensors:
+def first_state(task: FederatedTask) -> Tensors:
     """It also raises what is wrong with the task's words or text tower."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(task.seed)

@@ -11,17 +11,17 @@ from ..data.domains import Domain
 from ..data.splits import split_domain
 from ..display import notify
 from ..methods.registry import find_method
-from ..methods.rounds import Task, Tensors, Update
+from ..methods.rounds import FederatedTask, Tensors, Update
 from ..methods.settings import configure
-from ..model.words import as_words
+from ..model.class_text import as_words
 from ..runs.folder import RunFolder
 from ..runs.predictions import Predictions
 from ..runs.records import as_begun, is_finished
 from ..training.prepare import prepare
 from .client import Turn, feed_of, score, take_turn
 from .partition import check_clients, partition
-from .preparing import federated_header, make_task
 from .server import Server
+from .setup import federated_header, make_task
 
 
 class Simulation:
@@ -72,7 +72,9 @@ class Simulation:
 
 
 class SimulatedClients:
-    def __init__(self, task: Task, domains: Sequence[Domain], tests: Sequence[int]) -> None:
+    def __init__(
+        self, task: FederatedTask, domains: Sequence[Domain], tests: Sequence[int]
+    ) -> None:
         self._task, self._tests, self._feed = task, tests, feed_of(task, domains)
         self._splits = [
             split_domain(len(domain.paths), i, task.seed, HOLDOUT_FRACTION, i in tests)

@@ -11,8 +11,8 @@ from .. import config
 from ..backbones import Backbone
 from ..errors import InputError
 from ..hardware import resolve_precision
+from ..model.class_text import check_words
 from ..model.classifier import Classifier
-from ..model.words import check_words
 
 if TYPE_CHECKING:
     from .rounds import Steps

@@ -16,8 +16,8 @@ from torch.nn import functional as F
 from ..config import MOST_PROMPTS, Words
 from ..data.feeds import Batch
 from ..errors import InputError
+from ..model.class_text import as_words, check_distinct
 from ..model.heads import CosineHead
-from ..model.words import as_words, check_distinct
 from .averaging import beta_share
 from .promptfl import (
     START_DEVIATION,
@@ -28,7 +28,17 @@ from .promptfl import (
     logits,
     sentences,
 )
-from .rounds import SERVER_ONLY, Local, Steps, Task, Tensors, Update, cosine_head, on_cpu, weighted
+from .rounds import (
+    SERVER_ONLY,
+    FederatedTask,
+    Local,
+    Steps,
+    Tensors,
+    Update,
+    cosine_head,
+    on_cpu,
+    weighted,
+)
 
 GLOBAL = "text.global"  # [L, width]
 DOMAINS = "text.domains"  # [M, L + 1, width]: the last vector is the domain token
@@ -66,7 +76,9 @@ class EnsembleHead(CosineHead):
         return self.scale * (F.normalize(classes, dim=2) * features[:, None]).sum(2)
 
 
-def complete(task: Task, given: Mapping[str, Any], sources: Sequence[str]) -> dict[str, Any]:
+def complete(
+    task: FederatedTask, given: Mapping[str, Any], sources: Sequence[str]
+) -> dict[str, Any]:
     count, words = task.settings.n_domain_prompts, task.settings.domain_words
     if words and count not in (None, len(words)):
         raise InputError(f"setting domain_words has {len(words)} names for {count} domain prompts")
@@ -77,7 +89,7 @@ def complete(task: Task, given: Mapping[str, Any], sources: Sequence[str]) -> di
     return {"domain_words": [f"number {m + 1}" for m in range(count)]}
 
 
-def start(task: Task) -> Tensors:
+def start(task: FederatedTask) -> Tensors:
     names, shape = task.settings.domain_words, (task.settings.n_context, task.tower.width)
     check_distinct(task.tower, names, "domain_words")
     task.tower.tokenize(_with_domains(task), shape[0])  # the longest texts must fit
@@ -91,7 +103,7 @@ def start(task: Task) -> Tensors:
 
 
 def client_step(
-    task: Task, shared: Tensors, private: Tensors, batches: Iterable[Batch], round_: int
+    task: FederatedTask, shared: Tensors, private: Tensors, batches: Iterable[Batch], round_: int
 ) -> Local:
     settings, query = task.settings, _Query(task, private)
     common = task.trainable(shared[GLOBAL])
@@ -125,7 +137,9 @@ def contrast(z_domains: Tensor, targets: Tensor, labels: Tensor, chosen: Tensor)
     return F.cross_entropy(cosines.scatter(1, chosen[:, None], wanted), chosen)
 
 
-def server_step(task: Task, state: Tensors, updates: Sequence[Update], round_: int) -> Tensors:
+def server_step(
+    task: FederatedTask, state: Tensors, updates: Sequence[Update], round_: int
+) -> Tensors:
     common = weighted([u.tensors[GLOBAL] for u in updates], [u.size for u in updates])
     domains = state[DOMAINS].clone()
     for m, sent in enumerate(state[DOMAINS]):  # (4)
@@ -138,7 +152,7 @@ def server_step(task: Task, state: Tensors, updates: Sequence[Update], round_: i
 
 
 @torch.no_grad()
-def stored(task: Task, state: Tensors) -> Tensors:
+def stored(task: FederatedTask, state: Tensors) -> Tensors:
     common, domains = state[GLOBAL], state[SERVER_ONLY + DOMAINS]
     z_global = embed_with_context(task, common[None].to(task.device), sentences(task))[0]
     z_domains = embed_with_context(task, domains.to(task.device), sentences(task))
@@ -149,7 +163,7 @@ def stored(task: Task, state: Tensors) -> Tensors:
 class _Query:
     """Q and its moving average, which never leave their client."""
 
-    def __init__(self, task: Task, private: Tensors) -> None:
+    def __init__(self, task: FederatedTask, private: Tensors) -> None:
         if not private:
             words, length = task.tower.vectors(_QUERY_START).cpu(), task.settings.n_context
             average = words.repeat(length, 1)[-length:]
@@ -186,7 +200,7 @@ class _Query:
         return logits(self._task, features, texts)[range(len(labels)), :, labels].log_softmax(1)
 
 
-def _with_domains(task: Task) -> list[str]:
+def _with_domains(task: FederatedTask) -> list[str]:
     names = task.settings.domain_words
     return [f"{words} with the domain of {name}." for name in names for words in task.words]
 

@@ -7,11 +7,20 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..data.feeds import Batch
+from ..model.class_text import WordSettings
 from ..model.heads import CosineHead
-from ..model.words import WordSettings
 from .base import Method
 from .promptfl import descend
-from .rounds import Local, Steps, Task, Tensors, Update, cosine_head, on_cpu, size_weighted_mean
+from .rounds import (
+    FederatedTask,
+    Local,
+    Steps,
+    Tensors,
+    Update,
+    cosine_head,
+    on_cpu,
+    size_weighted_mean,
+)
 
 
 class AdaptedHead(CosineHead):
@@ -25,12 +34,12 @@ class AdaptedHead(CosineHead):
         return super().forward(self.second(self.first(features).tanh()).softmax(1) * features)
 
 
-def start(task: Task) -> Tensors:
+def start(task: FederatedTask) -> Tensors:
     return _adapter(AdaptedHead(*_text_head(task)["head.weight"].T.shape))
 
 
 def client_step(
-    task: Task, shared: Tensors, private: Tensors, batches: Iterable[Batch], round_: int
+    task: FederatedTask, shared: Tensors, private: Tensors, batches: Iterable[Batch], round_: int
 ) -> Local:
     head = task.method_with(stored(task, shared)).model.head
     head.weight.requires_grad_(False)
@@ -50,16 +59,18 @@ def client_step(
     return Local(_adapter(head), losses, {})
 
 
-def server_step(task: Task, state: Tensors, updates: Sequence[Update], round_: int) -> Tensors:
+def server_step(
+    task: FederatedTask, state: Tensors, updates: Sequence[Update], round_: int
+) -> Tensors:
     """A plain mean: a small client counts as much as a large one."""
     return size_weighted_mean(task, state, [u._replace(size=1) for u in updates], round_)
 
 
-def stored(task: Task, state: Tensors) -> Tensors:
+def stored(task: FederatedTask, state: Tensors) -> Tensors:
     return state | _text_head(task)
 
 
-def _text_head(task: Task) -> Tensors:
+def _text_head(task: FederatedTask) -> Tensors:
     classes = task.embedded([f"a picture of a {words}" for words in task.words])
     return cosine_head(classes, task.tower.scale)
 

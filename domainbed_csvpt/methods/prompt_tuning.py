@@ -13,10 +13,10 @@ from ..backbones import Backbone
 from ..config import MOST_PROMPTS
 from ..errors import InputError
 from ..model.adapters import AttentionChanges
+from ..model.class_text import HeadSettings, class_words, starts_from_text, text_head
 from ..model.classifier import Classifier
 from ..model.heads import CosineHead
 from ..model.patching import VARIANTS, PromptShape, Variant, check_layers
-from ..model.words import HeadSettings, class_words, starts_from_text, text_head
 from . import visual_rounds
 from .averaging import exponential_share, run_share
 from .base import Method, Minibatches, joined

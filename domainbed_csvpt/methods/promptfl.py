@@ -12,22 +12,22 @@ from torch.nn import functional as F
 from ..config import MOST_PROMPTS
 from ..data.feeds import Batch
 from ..hardware import resolve_precision
+from ..model.class_text import WordSettings
 from ..model.heads import CosineHead
-from ..model.words import WordSettings
 from .base import Method
-from .rounds import Local, Steps, Task, Tensors, cosine_head, on_cpu
+from .rounds import FederatedTask, Local, Steps, Tensors, cosine_head, on_cpu
 
 CONTEXT = "text.context"  # [L, width]
 START_DEVIATION = 0.02
 _MOMENTUM = 0.9
 
 
-def start(task: Task) -> Tensors:
+def start(task: FederatedTask) -> Tensors:
     return {CONTEXT: START_DEVIATION * torch.randn(task.settings.n_context, task.tower.width)}
 
 
 def client_step(
-    task: Task, shared: Tensors, private: Tensors, batches: Iterable[Batch], round_: int
+    task: FederatedTask, shared: Tensors, private: Tensors, batches: Iterable[Batch], round_: int
 ) -> Local:
     context, settings = task.trainable(shared[CONTEXT]), task.settings
     lr = settings.lr * (1 + math.cos(math.pi * round_ / task.rounds)) / 2
@@ -40,16 +40,16 @@ def client_step(
 
 
 @torch.no_grad()
-def stored(task: Task, state: Tensors) -> Tensors:
+def stored(task: FederatedTask, state: Tensors) -> Tensors:
     classes = embed_with_context(task, state[CONTEXT][None].to(task.device), sentences(task))[0]
     return {CONTEXT: state[CONTEXT], **cosine_head(classes, task.tower.scale)}
 
 
-def sentences(task: Task) -> list[str]:
+def sentences(task: FederatedTask) -> list[str]:
     return [f"{words}." for words in task.words]
 
 
-def embed_with_context(task: Task, contexts: Tensor, texts: Sequence[str]) -> Tensor:
+def embed_with_context(task: FederatedTask, contexts: Tensor, texts: Sequence[str]) -> Tensor:
     """Every text behind each of `contexts`, [K, L, width] -> unit vectors, [K, texts, F]."""
     tokens = task.tower.tokenize(texts, contexts.shape[1]).repeat(len(contexts), 1)
     # fp16 would need loss scaling.
@@ -59,7 +59,7 @@ def embed_with_context(task: Task, contexts: Tensor, texts: Sequence[str]) -> Te
     return embeddings.unflatten(0, (len(contexts), -1))
 
 
-def logits(task: Task, features: Tensor, texts: Tensor) -> Tensor:
+def logits(task: FederatedTask, features: Tensor, texts: Tensor) -> Tensor:
     """[B, F] and [..., F] -> [B, ...]."""
     return task.tower.scale * torch.inner(F.normalize(features, dim=1), texts)
 

@@ -9,7 +9,7 @@ from typing import Any
 from ..config import RECORD_KEYS, Settings, parse_as, unknown
 from ..errors import InputError
 from .base import Method
-from .outside import HOW_TO_ADD, imported, listed_files
+from .plugins import HOW_TO_ADD, imported, listed_files
 from .search import extremes
 
 _BUILT_IN = (

@@ -14,7 +14,7 @@ from ..backbones.text_tower import TextTower
 from ..config import MOST_PROMPTS, Settings
 from ..data.feeds import Batch
 from ..hardware import default_device
-from ..model.words import check_distinct, class_words
+from ..model.class_text import check_distinct, class_words
 from .base import Method
 
 Tensors = dict[str, Tensor]  # in fp32, on the CPU
@@ -30,7 +30,7 @@ class ClientSettings(Settings):
 
 
 @dataclass
-class Task:
+class FederatedTask:
     """Each tower is loaded when it is first needed."""
 
     kind: type[Method]
@@ -99,7 +99,7 @@ class Local(NamedTuple):
 
 
 def size_weighted_mean(
-    task: Task, state: Tensors, updates: Sequence[Update], round_: int
+    task: FederatedTask, state: Tensors, updates: Sequence[Update], round_: int
 ) -> Tensors:
     sizes = [update.size for update in updates]
     means = {
@@ -133,10 +133,14 @@ SERVER_ONLY = "kept."  # the server's state under this prefix is sent to no clie
 class Steps:
     """A federated method. None of its functions knows how tensors travel."""
 
-    start: Callable[[Task], Tensors]  # -> the server's state
+    start: Callable[[FederatedTask], Tensors]  # -> the server's state
     # (the task, the shared tensors, the client's private ones, its batches, the round)
-    client_step: Callable[[Task, Tensors, Tensors, Iterable[Batch], int], Local]
-    stored: Callable[[Task, Tensors], Tensors]  # the server's state -> model.safetensors
-    server_step: Callable[[Task, Tensors, Sequence[Update], int], Tensors] = size_weighted_mean
+    client_step: Callable[[FederatedTask, Tensors, Tensors, Iterable[Batch], int], Local]
+    stored: Callable[[FederatedTask, Tensors], Tensors]  # the server's state -> model.safetensors
+    server_step: Callable[[FederatedTask, Tensors, Sequence[Update], int], Tensors] = (
+        size_weighted_mean
+    )
     # (the task, the settings that were given, the source domains' names) -> further settings
-    complete: Callable[[Task, Mapping[str, Any], Sequence[str]], dict[str, Any]] = lambda *_: {}
+    complete: Callable[[FederatedTask, Mapping[str, Any], Sequence[str]], dict[str, Any]] = (
+        lambda *_: {}
+    )

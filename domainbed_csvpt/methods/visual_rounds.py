@@ -7,12 +7,23 @@ import torch
 
 from ..data.feeds import Batch
 from ..errors import InputError
-from ..model.words import starts_from_text
+from ..model.class_text import starts_from_text
 from .averaging import run_share
-from .rounds import SERVER_ONLY, Local, Steps, Task, Tensors, Update, on_cpu, size_weighted_mean
+from .rounds import (
+    SERVER_ONLY,
+    FederatedTask,
+    Local,
+    Steps,
+    Tensors,
+    Update,
+    on_cpu,
+    size_weighted_mean,
+)
 
 
-def complete(task: Task, given: Mapping[str, Any], sources: Sequence[str]) -> dict[str, Any]:
+def complete(
+    task: FederatedTask, given: Mapping[str, Any], sources: Sequence[str]
+) -> dict[str, Any]:
     settings = task.settings
     if settings.blend:
         raise InputError("setting blend is not offered in federated training: leave it out")
@@ -26,7 +37,7 @@ def complete(task: Task, given: Mapping[str, Any], sources: Sequence[str]) -> di
     return {"head": "linear"}
 
 
-def start(task: Task) -> Tensors:
+def start(task: FederatedTask) -> Tensors:
     task.method.begin()
     state = on_cpu(task.method.model.state_dict())
     averages = {SERVER_ONLY + name: tensor for name, tensor in state.items()}
@@ -34,7 +45,7 @@ def start(task: Task) -> Tensors:
 
 
 def client_step(
-    task: Task, shared: Tensors, private: Tensors, batches: Iterable[Batch], round_: int
+    task: FederatedTask, shared: Tensors, private: Tensors, batches: Iterable[Batch], round_: int
 ) -> Local:
     method = task.method_with(shared).train()
     method.optimizer.state.clear()  # another client's, or an earlier round's
@@ -43,7 +54,9 @@ def client_step(
     return Local(on_cpu(method.model.state_dict()), losses, {})
 
 
-def server_step(task: Task, state: Tensors, updates: Sequence[Update], round_: int) -> Tensors:
+def server_step(
+    task: FederatedTask, state: Tensors, updates: Sequence[Update], round_: int
+) -> Tensors:
     state = size_weighted_mean(task, state, updates, round_)
     share = run_share(round_ + 1, task.rounds, task.settings.averaging_delay)
     averages = [name for name in state if name.startswith(SERVER_ONLY)]
@@ -53,7 +66,7 @@ def server_step(task: Task, state: Tensors, updates: Sequence[Update], round_: i
     }
 
 
-def stored(task: Task, state: Tensors) -> Tensors:
+def stored(task: FederatedTask, state: Tensors) -> Tensors:
     names = [name for name in state if not name.startswith(SERVER_ONLY)]
     return {name: state.get(SERVER_ONLY + name, state[name]) for name in names}
 

@@ -7,20 +7,20 @@ import torch
 from torch import Tensor
 
 from ..data.feeds import Batch
+from ..model.class_text import TextSettings, text_head
 from ..model.heads import CosineHead
-from ..model.words import TextSettings, text_head
 from .base import Method, Minibatches, joined
-from .rounds import ClientSettings, Local, Steps, Task, Tensors, cosine_head
+from .rounds import ClientSettings, FederatedTask, Local, Steps, Tensors, cosine_head
 
 
 def _client_step(
-    task: Task, shared: Tensors, private: Tensors, batches: Iterable[Batch], round_: int
+    task: FederatedTask, shared: Tensors, private: Tensors, batches: Iterable[Batch], round_: int
 ) -> Local:
     method = task.method_with(_stored(task, shared))
     return Local({}, [method.update([batch])["loss"] for batch in batches], {})
 
 
-def _stored(task: Task, state: Tensors) -> Tensors:
+def _stored(task: FederatedTask, state: Tensors) -> Tensors:
     return cosine_head(*text_head(task.backbone, task.classes, task.settings))
 
 

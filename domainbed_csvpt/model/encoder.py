@@ -17,7 +17,7 @@ from ..config import EVAL_BATCH_SIZE, IMAGENET_MEAN, IMAGENET_STD, Settings
 from ..display import notify
 from ..errors import RunError, describe, is_out_of_memory
 from ..hardware import DTYPES, resolve_precision, run_in
-from ..swapping import swapped
+from ..overrides import overridden
 from .adapters import AttentionChanges
 from .patching import PromptHooks
 from .prompts import Prompts
@@ -170,7 +170,7 @@ class Encoder:
             return self._encode(images)
 
     def input_of(self, block: int, images: Tensor) -> Tensor:
-        with swapped(self._cut, "ends", True), swapped(self._cut, "tokens", None):
+        with overridden(self._cut, "ends", True), overridden(self._cut, "tokens", None):
             self._cut.block = block
             run_in(self.precision, self._model, self._adapt(images))
             assert self._cut.tokens is not None

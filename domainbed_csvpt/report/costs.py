@@ -6,9 +6,9 @@ from statistics import median
 from typing import Any
 
 from ..runs.costs import read_costs
+from .cells import Table
 from .contents import Report
 from .runs import Run
-from .table import Table
 
 _UNKNOWN = "-"
 _COSTS = {

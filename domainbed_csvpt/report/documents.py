@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Iterable
 
 from ..display import text_table, visible
+from .cells import Table
 from .contents import Report
-from .table import Table
 from .tables import choice_tables, left_out_table, legend, result_tables
 
 _NAME_WIDTH = 28

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from ..display import visible
 from ..runs.records import validation_accuracy
+from .cells import Table
 from .contents import Report
 from .selection import SEEN, Choice
-from .table import Table
 from .tables import choice_tables, left_out_table, legend, result_tables
 
 _STYLE = """

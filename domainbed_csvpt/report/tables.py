@@ -5,13 +5,13 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 
 from ..sweep.jobs import pinned_notes
+from .cells import Table
 from .conditions import SHARED, spell
 from .contents import AVERAGE, Report, stored_step
 from .costs import cost_table
 from .published import is_partial_benchmark
 from .scores import Difference, Row, Score, combined
 from .selection import MEANINGS, NEEDS_WHOLE_RUNS
-from .table import Table
 
 MISSING = "X"
 

@@ -17,7 +17,7 @@ from ..config import (
 )
 from ..errors import InputError
 from ..files import read_text
-from ..methods.outside import HOW_TO_ADD
+from ..methods.plugins import HOW_TO_ADD
 from ..methods.registry import all_methods, methods
 from ..methods.rounds import for_prediction
 from ..methods.settings import configure

@@ -12,16 +12,17 @@ from torch import Tensor
 from ..errors import InputError
 
 PREDICTIONS = "predictions.safetensors"
+_STORED_NAMES = ("labels", "guesses", "confidences")  # the fields' names in that file
 _BINS = 15
 
 
 class Predictions(NamedTuple):
     labels: Tensor
-    guesses: Tensor
+    predicted: Tensor
     confidences: Tensor  # the probability of each guess
 
     def accuracy(self) -> float:
-        return int((self.guesses == self.labels).sum()) / len(self.labels)
+        return int((self.predicted == self.labels).sum()) / len(self.labels)
 
     def balanced_accuracy(self) -> float:
         """The mean recall of the classes that have images."""
@@ -37,12 +38,12 @@ class Predictions(NamedTuple):
         """The expected calibration error, in equal bins that are closed at the top."""
         confidences = self.confidences.double()
         bins = (confidences * _BINS).ceil().clamp(1, _BINS).long()
-        gaps = torch.bincount(bins, confidences - (self.guesses == self.labels).double())
+        gaps = torch.bincount(bins, confidences - (self.predicted == self.labels).double())
         return float(gaps.abs().sum()) / len(bins)
 
     def _by_class(self) -> list[Tensor]:
-        count = int(max(self.labels.max(), self.guesses.max())) + 1
-        parts = self.labels[self.guesses == self.labels], self.labels, self.guesses
+        count = int(max(self.labels.max(), self.predicted.max())) + 1
+        parts = self.labels[self.predicted == self.labels], self.labels, self.predicted
         return [torch.bincount(part, minlength=count).double() for part in parts]
 
 
@@ -51,7 +52,7 @@ def flattened(by_key: Mapping[str, Predictions]) -> dict[str, Tensor]:
     return {
         f"{key.removesuffix('_acc')}.{name}": tensor
         for key, found in by_key.items()
-        for name, tensor in found._asdict().items()
+        for name, tensor in zip(_STORED_NAMES, found, strict=True)
     }
 
 
@@ -59,7 +60,7 @@ def read_predictions(folder: Path, split: str) -> Predictions | None:
     """`split` is such as env0_in. None if the folder lacks them."""
     try:
         tensors = load_file(folder / PREDICTIONS)
-        return Predictions(*(tensors[f"{split}.{name}"] for name in Predictions._fields))
+        return Predictions(*(tensors[f"{split}.{name}"] for name in _STORED_NAMES))
     except (FileNotFoundError, KeyError):
         return None
     except SafetensorError as error:

@@ -19,8 +19,8 @@ from ..methods.registry import all_methods
 from ..methods.settings import configure, kept_defaults
 from .costs import Meter, write_costs
 from .folder import CHECKPOINT, STOPPED_KEY, Record, RunFolder
+from .integrity import finished_records
 from .predictions import PREDICTIONS, Predictions, flattened
-from .soundness import finished_records
 
 # Folders may move, the backbone's too: the weights' fingerprint is compared instead.
 _FREE = {"output_dir", "data_dir", "backbone", "pinned", "asked_envs", DOMAINS_KEY, REVISION_KEY}

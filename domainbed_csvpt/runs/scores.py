@@ -15,8 +15,8 @@ _Z = 1.959964  # for 95%
 
 
 def from_logits(logits: Tensor, labels: Indices) -> Predictions:
-    confidences, guesses = logits.float().softmax(1).max(1)
-    return Predictions(torch.from_numpy(labels), guesses, confidences)
+    confidences, predicted = logits.float().softmax(1).max(1)
+    return Predictions(torch.from_numpy(labels), predicted, confidences)
 
 
 def part_of(found: Predictions, chosen: np.ndarray) -> Predictions:

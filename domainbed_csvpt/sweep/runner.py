@@ -10,11 +10,11 @@ from ..config import unknown
 from ..errors import InputError, RunError
 from ..methods.registry import registered
 from ..runs.folder import RunFolder
-from ..runs.soundness import finished_records
-from . import halving, placing
-from .attempt import find_kind
+from ..runs.integrity import finished_records
+from . import halving, layout
 from .engines import local, on_ray, on_slurm
-from .engines.base import Engine, EngineStarter, Outcome, Task
+from .engines.base import Engine, EngineStarter, JobCall, JobResult
+from .execution import find_kind
 from .jobs import Job
 from .progress import Progress
 from .spec import SweepFile
@@ -31,7 +31,7 @@ class Sweep(ABC):
 
     def __init__(self, spec: SweepFile, data_dir: Path | None, out: Path) -> None:
         self.spec, self.data_dir, self.out = spec, data_dir, out
-        self.jobs = placing.place(self.plan())
+        self.jobs = layout.place(self.plan())
 
     @abstractmethod
     def plan(self) -> list[Job]:
@@ -47,7 +47,7 @@ class Sweep(ABC):
         raise NotImplementedError
 
     def run(self, launcher: str) -> None:
-        run_jobs(placing.write(self.jobs), launcher)
+        run_jobs(layout.write(self.jobs), launcher)
         out = shlex.quote(str(self.out))
         print(f"All {len(self.jobs)} jobs are done. For the tables: csvpt report {out}")
 
@@ -66,18 +66,18 @@ def run_jobs(folders: Sequence[Path], launcher: str) -> None:
     """Return once every job is done, by this runner or by another; else list the failures."""
     start = find_launcher(launcher)
     jobs: dict[str, Job] = {}
-    failures: list[Outcome] = []
+    failures: list[JobResult] = []
     for folder in folders:
         try:
             jobs[str(folder)] = Job.read(folder)
         except InputError as error:
             if not RunFolder(folder).is_done:
-                failures.append(Outcome(str(folder), "failed", str(error)))
+                failures.append(JobResult(str(folder), "failed", str(error)))
     for name in [name for name in jobs if RunFolder(Path(name)).is_done]:
         try:
             finished_records(RunFolder(Path(name)))
         except InputError as error:
-            failures.append(Outcome(name, "failed", str(error)))
+            failures.append(JobResult(name, "failed", str(error)))
     sound = jobs.keys() - {failure.folder for failure in failures}
     left = {folder: job for folder, job in jobs.items() if not RunFolder(Path(folder)).is_done}
     registered()  # the workers inherit the paths of users' files
@@ -98,17 +98,17 @@ def run_jobs(folders: Sequence[Path], launcher: str) -> None:
         raise RunError("\n".join(lines))
 
 
-def _run(jobs: dict[str, Job], until: Mapping[str, int | None], engine: Engine) -> list[Outcome]:
+def _run(jobs: dict[str, Job], until: Mapping[str, int | None], engine: Engine) -> list[JobResult]:
     if not until:
         return []
     # Like jobs follow each other, so that a worker keeps its backbone.
     keys = ("hparams", "dataset", "algorithm")
     left = sorted(until, key=lambda folder: [jobs[folder].args[key] or "" for key in keys])
-    failures: list[Outcome] = []
+    failures: list[JobResult] = []
     with closing(Progress(left, pausing=any(until.values()))) as progress:
         # Jobs that another runner has are passed over at first, and then waited for.
         for wait in (False, True):
-            for outcomes in engine([Task(folder, wait, until[folder]) for folder in left]):
+            for outcomes in engine([JobCall(folder, wait, until[folder]) for folder in left]):
                 for outcome in outcomes:
                     if outcome.state != "busy":
                         left.remove(outcome.folder)

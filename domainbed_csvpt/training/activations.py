@@ -18,9 +18,9 @@ from ..backbones import Backbone
 from ..config import AUGMENTATIONS, EVAL_BATCH_SIZE, Settings
 from ..data.cache import ImageCache
 from ..data.domains import Domain
-from ..data.feeds import Batch, Feed, ImageFeed, Request, in_batches, plain_requests
+from ..data.feeds import Batch, BatchRequest, Feed, ImageFeed, in_batches, plain_requests
 from ..data.splits import Indices
-from ..data.store import Rows, Shelf
+from ..data.store import FeatureCache, Rows
 from ..display import notify
 from ..errors import RunError
 from ..files import file_digest
@@ -59,8 +59,10 @@ class Activations:
             row = np.dtype(("<f2", (backbone.vit.tokens, backbone.vit.width)))
         self._augmentations = settings.augmentations
         off = "".join(f" no {kind}" for kind in AUGMENTATIONS if kind not in self._augmentations)
-        self.shelves = [
-            Shelf(f"{maker} view {view}{off}" if view else maker, row, partial(self._compute, view))
+        self.caches = [
+            FeatureCache(
+                f"{maker} view {view}{off}" if view else maker, row, partial(self._compute, view)
+            )
             for view in range(1 + views)
         ]
         self._cache = ImageCache.from_environment()
@@ -70,17 +72,23 @@ class Activations:
     def rows(self, number: int, images: Indices | None = None, view: int = 0) -> Rows:
         """Of some images of that domain, or of all."""
         if (number, view) not in self._opened:
-            self._opened[number, view] = self._open(self.domains[number], self.shelves[view])
+            self._opened[number, view] = self._open(self.domains[number], self.caches[view])
         rows = self._opened[number, view](_all(self.domains[number]) if images is None else images)
         return rows.astype(np.float32) * _SHRINK if self.block else rows
 
     @property
     def size(self) -> int:
         """On disk, in bytes."""
-        return sum(shelf.size(domain) for shelf in self.shelves for domain in self.domains)
+        return sum(
+            feature_cache.size(domain) for feature_cache in self.caches for domain in self.domains
+        )
 
     def lacking(self) -> int:
-        return sum(shelf.lacking(self._cache, d) for shelf in self.shelves for d in self.domains)
+        return sum(
+            feature_cache.lacking(self._cache, d)
+            for feature_cache in self.caches
+            for d in self.domains
+        )
 
     @cached_property
     def encoder(self) -> Encoder:
@@ -90,16 +98,20 @@ class Activations:
 
     @cached_property
     def _paths(self) -> list[Path]:
-        return [shelf.path(self._cache, d) for shelf in self.shelves for d in self.domains]
+        return [
+            feature_cache.path(self._cache, d)
+            for feature_cache in self.caches
+            for d in self.domains
+        ]
 
-    def _open(self, domain: Domain, shelf: Shelf) -> Callable[[Indices], Rows]:
+    def _open(self, domain: Domain, feature_cache: FeatureCache) -> Callable[[Indices], Rows]:
         def compute(images: Indices) -> Rows:
-            return np.concatenate([*shelf.compute(domain, images)])
+            return np.concatenate([*feature_cache.compute(domain, images)])
 
         if self._cache.limit:
             if self.size > self._cache.limit:
                 self._warn()
-            if stored := shelf.open(self._cache, domain, self._paths):
+            if stored := feature_cache.open(self._cache, domain, self._paths):
                 return stored.__getitem__
             self._warn()
         # Features are small enough to hold.
@@ -140,7 +152,7 @@ class Activations:
             yield from (x for x, _ in feed.batches(plain_requests(0, images, size)))
             return
         singles = feed.batches(
-            Request([(0, one)], True, (view, *file_digest(domain.paths[one[0]])))
+            BatchRequest([(0, one)], True, (view, *file_digest(domain.paths[one[0]])))
             for one in in_batches(images, 1)
         )
         for part in in_batches(images, size):
@@ -157,19 +169,19 @@ class ActivationFeed:
     def labels(self, domain: int) -> Indices:
         return self._images.labels(domain)
 
-    def batches(self, requests: Iterable[Request]) -> Iterator[Batch]:
+    def batches(self, requests: Iterable[BatchRequest]) -> Iterator[Batch]:
         """The requests of one call are all augmented, or none is."""
         requests = iter(requests)
         first = next(requests)
-        if first.augmented and len(self.activations.shelves) == 1:
+        if first.augmented and len(self.activations.caches) == 1:
             return self._images.batches(chain([first], requests))
         return map(self._look_up, chain([first], requests))
 
-    def _look_up(self, request: Request) -> Batch:
+    def _look_up(self, request: BatchRequest) -> Batch:
         read, parts = self.activations.rows, request.parts
         if request.augmented:
             draw = partial(
-                np.random.default_rng(request.seed).integers, 1, len(self.activations.shelves)
+                np.random.default_rng(request.seed).integers, 1, len(self.activations.caches)
             )
             rows = [read(d, one, int(draw())) for d, part in parts for one in in_batches(part, 1)]
         else:

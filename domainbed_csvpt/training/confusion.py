@@ -28,7 +28,7 @@ def write_confusion(loop: Loop, classes: Sequence[str]) -> None:
     for i in range(len(names)):
         found = read_predictions(loop.run.path, f"env{i}_{'in' if i in tests else 'out'}")
         assert found is not None
-        counts.append(Counter(zip(found.labels.tolist(), found.guesses.tolist(), strict=True)))
+        counts.append(Counter(zip(found.labels.tolist(), found.predicted.tolist(), strict=True)))
     stored = {name: _as_json(own, len(classes)) for name, own in zip(names, counts, strict=True)}
     write_json(loop.run.path / COUNTS, stored)
     held_out = sum((counts[i] for i in loop.schedule.sources), Counts())

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..data.feeds import Batch, Feed, Request, in_batches, plain_requests
+from ..data.feeds import Batch, BatchRequest, Feed, in_batches, plain_requests
 from ..data.splits import Indices, check_splits, check_test_domains, split_domain
 from ..errors import InputError
 
@@ -68,14 +68,14 @@ class Schedule:
         if plan.adapts and not self._unlabeled:
             raise InputError("domain adaptation has no unlabeled images: set uda_holdout_fraction")
 
-    def labeled(self, start: int) -> Iterator[Request]:
+    def labeled(self, start: int) -> Iterator[BatchRequest]:
         pools = {i: self.splits[i].inner for i in self.sources}
         return self._sample(pools, start, _SAMPLING, self._plan.data_augmentation)
 
-    def unlabeled(self, start: int) -> Iterator[Request]:
+    def unlabeled(self, start: int) -> Iterator[BatchRequest]:
         return self._sample(self._unlabeled, start, _UNLABELED, False)
 
-    def scoring(self, step: int) -> Iterator[tuple[str, list[Request]]]:
+    def scoring(self, step: int) -> Iterator[tuple[str, list[BatchRequest]]]:
         """Each accuracy's key in the record, and the batches that it is taken over."""
         plan = self._plan
         scored = []
@@ -89,7 +89,7 @@ class Schedule:
             augmented = i in self.sources and plan.data_augmentation and plan.augment_validation
             seed = plan.seed, _SCORING, step, i
             parts = enumerate(in_batches(indices))
-            yield key, [Request([(i, part)], augmented, (*seed, n)) for n, part in parts]
+            yield key, [BatchRequest([(i, part)], augmented, (*seed, n)) for n, part in parts]
 
     def training(self) -> Iterator[Iterator[Batch]]:
         return (self._whole(i, self.splits[i].inner) for i in self.sources)
@@ -102,23 +102,23 @@ class Schedule:
 
     def _sample(
         self, pools: dict[int, Indices], start: int, stream: int, augmented: bool
-    ) -> Iterator[Request]:
+    ) -> Iterator[BatchRequest]:
         """`batch_size` images of each pool at each step, with replacement."""
         plan = self._plan
         ladders = {i: self._ladder(i, pool) for i, pool in pools.items()}
 
-        def request(step: int) -> Request:
+        def request(step: int) -> BatchRequest:
             random = np.random.default_rng((plan.seed, stream, step))
             parts = [
                 (i, pool[ladders[i].searchsorted(random.random(plan.batch_size), side="right")])
                 for i, pool in pools.items()
             ]
-            return Request(parts, augmented, (plan.seed, _AUGMENTING, step))
+            return BatchRequest(parts, augmented, (plan.seed, _AUGMENTING, step))
 
         return map(request, range(start, plan.steps))
 
     def _ladder(self, domain: int, pool: Indices) -> np.ndarray:
-        """The cumulative chances of the pool's images."""
+        """The cumulative probabilities of the pool's images."""
         weights = np.ones(len(pool))
         if self._plan.class_balanced:
             labels = self._feed.labels(domain)[pool]

@@ -7,8 +7,8 @@ from typing import Any
 
 from ..backbones import Backbone
 from ..config import CLASSES_KEY, DOMAINS_KEY, HOLDOUT_FRACTION, MOST_STEPS, Settings
+from ..data.checks import files_in_two_domains
 from ..data.domains import Domain, digest, sizes_of
-from ..data.faults import files_in_two_domains
 from ..data.names import find_name
 from ..data.reading import check_outside, list_data, readable
 from ..data.splits import check_splits, check_test_domains

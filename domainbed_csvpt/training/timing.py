@@ -64,8 +64,8 @@ def seconds_an_image(
     """In training and in scoring, in batches of `count`."""
     trained = scored = (3, backbone.image_size, backbone.image_size)
     if stored is not None:
-        scored = stored.shelves[0].row.shape
-        trained = trained if settings.data_augmentation and len(stored.shelves) == 1 else scored
+        scored = stored.caches[0].row.shape
+        trained = trained if settings.data_augmentation and len(stored.caches) == 1 else scored
     with torch.random.fork_rng(devices=[]):
         method = kind(backbone, classes, settings.changed(compile=False)).to(device)
         x, z = (torch.randn(count, *shape).to(device) for shape in (trained, scored))

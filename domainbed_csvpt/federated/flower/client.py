@@ -18,7 +18,7 @@ from ...data.splits import Split, check_splits, split_domain
 from ...display import notify
 from ...errors import InputError, describe
 from ...methods.registry import find_method
-from ...methods.rounds import Task
+from ...methods.rounds import FederatedTask
 from ...methods.settings import configure
 from ...training.activations import ActivationFeed
 from ..client import feed_of, score, take_turn
@@ -74,7 +74,7 @@ class _Site:
         own = {"backbone": str(config["backbone"])} if "backbone" in config else {}
         method = find_method(order.algorithm, federated=True)
         settings = configure(method, order.settings | own, federated=True)
-        self.task = Task(method, order.classes, settings, order.rounds, order.seed)
+        self.task = FederatedTask(method, order.classes, settings, order.rounds, order.seed)
         # At every message, since a node may come back with other weights.
         self.task.backbone.check_fingerprint(order.fingerprint)
         domain = read_client_folder(Path(str(config["data"])).expanduser(), order.classes)

@@ -14,8 +14,8 @@ from ...errors import InputError
 from ...runs.folder import RunFolder
 from ...runs.records import as_begun
 from ...toml_files import read_toml, validate
-from ..preparing import federated_header, make_task
 from ..server import Server
+from ..setup import federated_header, make_task
 from .messages import Order
 from .nodes import Nodes
 

@@ -10,14 +10,14 @@ POLL_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
-class Outcome:
+class JobResult:
     folder: str
     state: Literal["done", "paused", "busy", "failed"]  # busy: another runner has the job
     cause: str = ""
 
 
 @dataclass(frozen=True)
-class Task:
+class JobCall:
     """One call of the job function. It travels between machines, so it holds only names."""
 
     folder: str
@@ -25,12 +25,12 @@ class Task:
 
     until: int | None = None  # the step to pause at
 
-    def __call__(self) -> Outcome:
-        return resolve_name("domainbed_csvpt.sweep.attempt:run_job")(
+    def __call__(self) -> JobResult:
+        return resolve_name("domainbed_csvpt.sweep.execution:run_job")(
             self.folder, self.wait, self.until
         )
 
 
 # An engine yields the outcomes since it last did, about every POLL_SECONDS, until it has no more.
-Engine = Callable[[Sequence[Task]], Iterator[list[Outcome]]]
+Engine = Callable[[Sequence[JobCall]], Iterator[list[JobResult]]]
 EngineStarter = Callable[[], AbstractContextManager[Engine]]

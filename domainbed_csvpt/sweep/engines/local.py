@@ -14,7 +14,7 @@ from queue import SimpleQueue
 import torch
 
 from ...errors import OUT_OF_MEMORY
-from .base import POLL_SECONDS, Engine, Outcome, Task
+from .base import POLL_SECONDS, Engine, JobCall, JobResult
 
 
 class _Worker:
@@ -24,7 +24,7 @@ class _Worker:
         self._environment = environment
         self._process: subprocess.Popen[str] | None = None
 
-    def run(self, task: Task) -> Outcome:
+    def run(self, task: JobCall) -> JobResult:
         if self._process is None or self._process.poll() is not None:
             self._process = subprocess.Popen(
                 [sys.executable, "-m", "domainbed_csvpt.sweep.engines.worker"],
@@ -39,10 +39,10 @@ class _Worker:
         with suppress(BrokenPipeError):
             print(json.dumps(asdict(task)), file=process.stdin, flush=True)
         if answer := process.stdout.readline():
-            return Outcome(**json.loads(answer))
+            return JobResult(**json.loads(answer))
         status = process.wait()
         cause = f"signal {-status} (perhaps {OUT_OF_MEMORY})" if status < 0 else f"status {status}"
-        return Outcome(task.folder, "failed", f"its worker process ended with {cause}")
+        return JobResult(task.folder, "failed", f"its worker process ended with {cause}")
 
     def stop(self) -> None:
         if self._process is not None:
@@ -68,12 +68,12 @@ def worker_environments() -> list[dict[str, str]]:
     return [shared | {"CUDA_VISIBLE_DEVICES": gpu} for gpu in gpus] or [shared]
 
 
-def _run(workers: Sequence[_Worker], tasks: Sequence[Task]) -> Iterator[list[Outcome]]:
+def _run(workers: Sequence[_Worker], tasks: Sequence[JobCall]) -> Iterator[list[JobResult]]:
     idle: SimpleQueue[_Worker] = SimpleQueue()
     for worker in workers:
         idle.put(worker)
 
-    def on_idle_worker(task: Task) -> Outcome:
+    def on_idle_worker(task: JobCall) -> JobResult:
         worker = idle.get()
         try:
             return worker.run(task)

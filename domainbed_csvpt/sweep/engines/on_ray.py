@@ -10,8 +10,8 @@ from functools import partial
 from typing import Any
 
 from ...errors import InputError, describe, import_extra
-from ...swapping import swapped
-from .base import POLL_SECONDS, Engine, Outcome, Task
+from ...overrides import overridden
+from .base import POLL_SECONDS, Engine, JobCall, JobResult
 
 _RETRIES = 5  # for a job whose node or worker died
 _SPARE = 8
@@ -44,16 +44,16 @@ def without_dashboard() -> AbstractContextManager[object]:
     asks three clouds' metadata services where it is running.
     """
     node = import_extra("ray._private.node", "ray").Node
-    return swapped(node, "start_api_server", lambda *_, **__: None)
+    return overridden(node, "start_api_server", lambda *_, **__: None)
 
 
-def _run(ray: Any, tasks: Sequence[Task]) -> Iterator[list[Outcome]]:
+def _run(ray: Any, tasks: Sequence[JobCall]) -> Iterator[list[JobResult]]:
     remote, given = ray.remote(max_retries=_RETRIES, max_calls=0)(_call), _given_share()
     # A worker that has used a GPU keeps it, though Ray would give it to another task. So it ends.
     once = ray.remote(max_retries=_RETRIES, max_calls=1)(_call)
     environment = {k: v for k, v in os.environ.items() if k.startswith(_FORWARDED)}
     paths = [os.path.abspath(path) for path in sys.path]
-    waiting, pending = deque(tasks), dict[Any, Task]()
+    waiting, pending = deque(tasks), dict[Any, JobCall]()
     while waiting or pending:
         # Nodes come and go, so a job's share is settled late. Those in excess make a cluster grow.
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
@@ -70,7 +70,7 @@ def _run(ray: Any, tasks: Sequence[Task]) -> Iterator[list[Outcome]]:
             try:
                 outcomes.append(ray.get(reference))
             except ray.exceptions.RayError as error:
-                outcomes.append(Outcome(task.folder, "failed", describe(error)))
+                outcomes.append(JobResult(task.folder, "failed", describe(error)))
         yield outcomes
 
 
@@ -89,7 +89,7 @@ def _share(resources: Sequence[dict[str, float]]) -> dict[str, float]:
     return {"num_cpus": min((node["CPU"] for node in resources if node.get("CPU")), default=1)}
 
 
-def _call(task: Task, environment: dict[str, str], paths: list[str]) -> Outcome:
+def _call(task: JobCall, environment: dict[str, str], paths: list[str]) -> JobResult:
     os.environ.update(environment)
     sys.path += [path for path in paths if path not in sys.path]  # DomainBed's checkout
     return task()

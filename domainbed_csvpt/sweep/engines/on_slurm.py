@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import InputError, RunError, describe, import_extra
-from .base import POLL_SECONDS, Engine, Outcome, Task
+from .base import POLL_SECONDS, Engine, JobCall, JobResult
 from .slurm_settings import array_size, ask, parameters
 
 _TIMEOUTS = 20  # how often a job may run out of time and go on from its checkpoint
@@ -25,9 +25,9 @@ _QUEUE_IS_FULL = re.compile(r"MaxSubmit|submit limit|temporarily unable|array sp
 
 @dataclass(frozen=True)
 class _Requeued:
-    task: Task
+    task: JobCall
 
-    def __call__(self) -> Outcome:
+    def __call__(self) -> JobResult:
         return self.task()
 
     def checkpoint(self) -> Any:
@@ -46,8 +46,8 @@ def start() -> Iterator[Engine]:
 class _Submitter:
     """Submits as much as the site takes, and the rest as the queue drains."""
 
-    def __init__(self, submitit: Any, given: dict[str, Any], tasks: Sequence[Task]) -> None:
-        self.waiting, self.pending = list(tasks), dict[Any, Task]()
+    def __init__(self, submitit: Any, given: dict[str, Any], tasks: Sequence[JobCall]) -> None:
+        self.waiting, self.pending = list(tasks), dict[Any, JobCall]()
         self._refusal, self._given = submitit.core.utils.FailedJobError, given
         self._executor = submitit.SlurmExecutor(
             Path(tasks[0].folder).parent / ".slurm", max_num_timeout=_TIMEOUTS
@@ -79,7 +79,9 @@ class _Submitter:
             del self.waiting[: len(array)]
 
 
-def _run(submitit: Any, given: dict[str, Any], tasks: Sequence[Task]) -> Iterator[list[Outcome]]:
+def _run(
+    submitit: Any, given: dict[str, Any], tasks: Sequence[JobCall]
+) -> Iterator[list[JobResult]]:
     submitter = _Submitter(submitit, given, tasks)
     submitter.submit()
     pending = submitter.pending
@@ -102,10 +104,10 @@ def _run(submitit: Any, given: dict[str, Any], tasks: Sequence[Task]) -> Iterato
         yield [_outcome(job, pending.pop(job)) for job in ended]
 
 
-def _outcome(job: Any, task: Task) -> Outcome:
+def _outcome(job: Any, task: JobCall) -> JobResult:
     if not job.paths.result_pickle.exists():
         cause = f"Slurm ended job {job.job_id} before it finished: see {job.paths.stderr}"
-        return Outcome(task.folder, "failed", cause)
+        return JobResult(task.folder, "failed", cause)
     if error := job.exception():
-        return Outcome(task.folder, "failed", describe(error))
+        return JobResult(task.folder, "failed", describe(error))
     return job.result()

@@ -5,7 +5,7 @@ from typing import Any
 
 from ..errors import InputError
 from ..methods.registry import find_method
-from ..methods.rounds import Task
+from ..methods.rounds import FederatedTask
 from ..methods.settings import configure
 from ..runs.folder import Record
 from ..training.prepare import header_of
@@ -20,7 +20,7 @@ def make_task(
     *,
     rounds: int,
     seed: int,
-) -> Task:
+) -> FederatedTask:
     """`sources` are the names of the domains that the clients hold, where those are known."""
     method = find_method(algorithm, federated=True)
     settings = configure(method, given, federated=True)
@@ -29,7 +29,7 @@ def make_task(
             f"setting clients_per_round is {settings.clients_per_round}, "
             f"but n_clients is only {settings.n_clients}"
         )
-    task = Task(method, classes, settings, rounds, seed)
+    task = FederatedTask(method, classes, settings, rounds, seed)
     completed = task.steps.complete(task, given, sources)
     if method.takes_features():
         completed["data_augmentation"] = False
@@ -40,7 +40,7 @@ def make_task(
 
 
 def federated_header(
-    task: Task, given: Mapping[str, Any], domains: Sequence[str], **args: Any
+    task: FederatedTask, given: Mapping[str, Any], domains: Sequence[str], **args: Any
 ) -> Record:
     """`domain_words` is recorded as it was asked for, so that all test domains' runs are alike."""
     args |= {"algorithm": task.kind.__name__, "rounds": task.rounds, "seed": task.seed}

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..data.domains import Domain
-from ..data.feeds import Batch, Request, in_batches
+from ..data.feeds import Batch, BatchRequest, in_batches
 from ..data.splits import Indices
 from ..training.plan import Plan
 
@@ -22,13 +22,13 @@ class Pool:
         self.owners = np.repeat(range(len(domains)), sizes)  # each image's domain
         self._starts = np.cumsum([0, *sizes])
 
-    def request(self, images: Indices, augmented: bool, seed: tuple[int, ...]) -> Request:
+    def request(self, images: Indices, augmented: bool, seed: tuple[int, ...]) -> BatchRequest:
         """`images` are in rising order."""
         owners = self.owners[images]
         parts = [(int(d), images[owners == d] - self._starts[d]) for d in np.unique(owners)]
-        return Request(parts, augmented, seed)
+        return BatchRequest(parts, augmented, seed)
 
-    def plain(self, images: Indices) -> list[Request]:
+    def plain(self, images: Indices) -> list[BatchRequest]:
         return [self.request(part, False, (0,)) for part in in_batches(images)]
 
 
@@ -48,7 +48,7 @@ class PooledSchedule:
     def steps_per_epoch(self) -> float:
         return len(self.images) / self.plan.batch_size
 
-    def labeled(self, start: int) -> Iterator[Request]:
+    def labeled(self, start: int) -> Iterator[BatchRequest]:
         plan, labels = self.plan, self.pool.labels[self.images]
         weights = 1 / np.bincount(labels)[labels] if plan.class_balanced else np.ones(len(labels))
         ladder = weights.cumsum()
@@ -58,7 +58,7 @@ class PooledSchedule:
             images = self.images[ladder.searchsorted(draws, side="right")]
             yield self.pool.request(images, plan.data_augmentation, (plan.seed, 1, step))
 
-    def scoring(self, step: int) -> list[tuple[str, list[Request]]]:
+    def scoring(self, step: int) -> list[tuple[str, list[BatchRequest]]]:
         return []
 
     def training(self) -> list[list[Batch]]:

@@ -12,7 +12,7 @@ from ..checkout import make_importable
 from ..errors import describe, import_extra
 from ..hardware import reset_peak_memory
 from ..runs.folder import Busy, RunFolder
-from .engines.base import Outcome
+from .engines.base import JobResult
 from .jobs import Job
 from .progress import PROGRESS_FILE
 
@@ -31,7 +31,7 @@ def find_kind(name: str) -> Any:
     return resolve_name(_KINDS[name])
 
 
-def run_job(folder: str, wait: bool, until: int | None = None) -> Outcome:
+def run_job(folder: str, wait: bool, until: int | None = None) -> JobResult:
     """Claim the job, and train it unless it is done."""
     run = RunFolder(Path(folder))
     try:
@@ -42,19 +42,19 @@ def run_job(folder: str, wait: bool, until: int | None = None) -> Outcome:
                 train = find_kind(job.kind).train
                 with chdir(job.directory) if os.path.isdir(job.directory) else nullcontext():
                     if not train(job, run, until):
-                        return Outcome(folder, "paused")
+                        return JobResult(folder, "paused")
                 for leftover in (PROGRESS_FILE, "err.txt"):
                     (run.path / leftover).unlink(missing_ok=True)
                 run.mark_done()
     except Busy:
-        return Outcome(folder, "busy")
+        return JobResult(folder, "busy")
     except Exception as error:
         if _was_requeued(error):
             raise SystemExit(1) from error  # as submitit ends a job that will run again
         with suppress(OSError):  # the disk may be full
             (run.path / "err.txt").write_text(traceback.format_exc(), encoding="utf-8")
-        return Outcome(folder, "failed", describe(error))
-    return Outcome(folder, "done")
+        return JobResult(folder, "failed", describe(error))
+    return JobResult(folder, "done")
 
 
 def _was_requeued(error: Exception) -> bool:

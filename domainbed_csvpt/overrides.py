@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def swapped(owner: object, name: str, value: object) -> Iterator[None]:
+def overridden(owner: object, name: str, value: object) -> Iterator[None]:
     before = getattr(owner, name)
     setattr(owner, name, value)
     try:

@@ -24,7 +24,7 @@ from ..training.loop import Loop
 from ..training.plan import Plan
 from ..training.prepare import RunData, header_of
 from .pool import Pool, PooledSchedule
-from .request import Request
+from .request import AutoOptions
 
 WORK = ".auto"  # in the run folder, until the run is done
 _LOGITS = "logits.safetensors"
@@ -42,7 +42,7 @@ class Recipe:
 class Workshop:
     """What all trials share. Making it is the one pass that every method needs."""
 
-    def __init__(self, request: Request, data: RunData, backbone: Backbone) -> None:
+    def __init__(self, request: AutoOptions, data: RunData, backbone: Backbone) -> None:
         self.request, self.data, self.backbone = request, data, backbone
         self.pool, self.device = Pool(data.domains), default_device()
         self.sources = np.flatnonzero(~np.isin(self.pool.owners, data.tests))

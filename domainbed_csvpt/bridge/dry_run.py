@@ -45,7 +45,7 @@ class Trial:
         return [len(domain) for domain in self.dataset]
 
 
-class Rehearsal:
+class DryRun:
     def __init__(self, jobs: Sequence[Job]) -> None:
         """Raises the error that a job would begin with."""
         self.datasets: dict[str, Any] = {}
@@ -98,7 +98,7 @@ class Rehearsal:
         found = filter(None, map(self._activations, jobs))
         return sum(
             {
-                (s.maker, d.place): s.size(d) for a in found for s in a.shelves for d in a.domains
+                (s.maker, d.place): s.size(d) for a in found for s in a.caches for d in a.domains
             }.values()
         )
 
@@ -115,7 +115,7 @@ class Rehearsal:
 
     def _seconds_of_the_pass(self, stored: Activations, trial: Trial) -> float:
         """It is counted for one job alone, if the cache can hold it."""
-        kind, device = (stored.shelves[-1].maker, id(trial.dataset)), default_device()
+        kind, device = (stored.caches[-1].maker, id(trial.dataset)), default_device()
         if kind in self._passes and stored.size <= ImageCache.from_environment().limit:
             return 0.0
         self._passes.add(kind)
@@ -169,8 +169,8 @@ def _seconds_an_image(job: Job, trial: Trial, stored: Activations | None) -> tup
         algorithm = build(dataset.input_shape, dataset.num_classes, sources, hparams).to(device)
     shape = scored = dataset.input_shape
     if stored is not None and stored.block:
-        scored = stored.shelves[0].row.shape
-        shape = shape if trial.plan.data_augmentation and len(stored.shelves) == 1 else scored
+        scored = stored.caches[0].row.shape
+        shape = shape if trial.plan.data_augmentation and len(stored.caches) == 1 else scored
     if isinstance(method := getattr(algorithm, "method", None), Method):
         method.skip_start()
     labels = torch.arange(size, device=device) % dataset.num_classes

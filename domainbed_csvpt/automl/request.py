@@ -20,7 +20,7 @@ _REFUSED = {
 
 
 @dataclass(frozen=True)
-class Request:
+class AutoOptions:
     data: Path
     out: Path
     minutes: float

@@ -19,7 +19,7 @@ from ..hardware import default_device, describe_device, resolve_precision, run_i
 from ..methods.base import Method
 from ..training.activations import Activations
 from ..training.timing import images_to_time, seconds_of, seconds_to_store
-from .request import Request
+from .request import AutoOptions
 
 SMALL_BACKBONE = "hf:facebook/dinov2-small"
 _SHARE = 0.6  # of the time that is left. The rest is for comparing methods.
@@ -57,7 +57,7 @@ class Clock:
 
 
 def choose_backbone(
-    request: Request, domains: Sequence[Domain], clock: Clock
+    request: AutoOptions, domains: Sequence[Domain], clock: Clock
 ) -> tuple[Backbone, str]:
     """The backbone, and a sentence that says why."""
     settings, device = request.settings(Method), default_device()
@@ -131,7 +131,9 @@ def _predicted(rung: Rung, settings: Settings) -> float:
     return _BLOCKS * seconds_of(lambda: run_in(precision, block, tokens), device) / len(tokens)
 
 
-def _too_short(request: Request, name: str, size: int, seconds: float, clock: Clock) -> InputError:
+def _too_short(
+    request: AutoOptions, name: str, size: int, seconds: float, clock: Clock
+) -> InputError:
     needed = math.ceil((clock.used + seconds / _SHARE) * 1.1 / 60)
     return InputError(
         f"--minutes {request.minutes:g} is too short for these images here ({describe_device()}): "

@@ -16,7 +16,7 @@ from ..methods.csvpt_fast import CSVPTFast
 from ..methods.csvpt_plus import CSVPTPlus
 from ..methods.logistic_probe import LogisticProbe
 from ..methods.zero_shot import ZeroShot
-from ..model.words import coded_classes
+from ..model.class_text import coded_classes
 from ..runs.scores import from_logits
 from ..training.activations import activations_for
 from ..training.timing import seconds_an_image, seconds_to_store

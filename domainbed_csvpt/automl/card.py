@@ -38,7 +38,7 @@ def surest_mistakes(
     pool: Pool, images: Indices, found: Predictions, clusters: Indices, classes: Sequence[str]
 ) -> list[dict[str, Any]]:
     """`found` and `clusters` are those of `images`. A cluster is shown once."""
-    wrong = np.flatnonzero(found.guesses != found.labels)
+    wrong = np.flatnonzero(found.predicted != found.labels)
     wrong = wrong[np.argsort(-found.confidences.numpy()[wrong], kind="stable")]
     firsts = np.sort(np.unique(clusters[wrong], return_index=True)[1])
     mistakes = []
@@ -53,7 +53,7 @@ def surest_mistakes(
                 "picture": base64.b64encode(file.getvalue()).decode(),
                 "path": os.sep.join(path.split(os.sep)[-3:]),
                 "label": classes[int(found.labels[i])],
-                "guess": classes[int(found.guesses[i])],
+                "guess": classes[int(found.predicted[i])],
                 "confidence": float(found.confidences[i]),
             }
         )

@@ -28,19 +28,19 @@ from ..files import write_json, write_whole
 from ..methods.base import Method
 from ..methods.csvpt_fast import CSVPTFast
 from ..methods.csvpt_plus import CSVPTPlus
+from ..model.class_text import class_words
 from ..model.classifier import Classifier
-from ..model.words import class_words
 from ..runs.folder import AUTO, CARD, DESCRIPTION, FORMAT, RunFolder
+from ..runs.integrity import finished_records
 from ..runs.loading import load
 from ..runs.scores import from_logits, part_of, scores_of
-from ..runs.soundness import finished_records
 from ..training.prepare import RunData, prepare
 from .assessing import assess
 from .calibration import temperature_for, with_temperature
 from .card import card_of, surest_mistakes
 from .climbing import Climb
 from .folds import Fold, folds_of
-from .request import Request
+from .request import AutoOptions
 from .sizing import Clock, choose_backbone
 from .state import State
 from .trials import WORK, Workshop
@@ -65,13 +65,13 @@ def auto(
     domain. Called again with the same arguments, it resumes.
     """
     tests = [test_domain] if isinstance(test_domain, str) else test_domain or []
-    request = Request(Path(data), Path(out), minutes, tests, seed, columns or {}, settings)
+    request = AutoOptions(Path(data), Path(out), minutes, tests, seed, columns or {}, settings)
     run_auto(request, time.monotonic())
     return load(out)
 
 
 @naming_memory()
-def run_auto(request: Request, began: float) -> dict[str, Any]:
+def run_auto(request: AutoOptions, began: float) -> dict[str, Any]:
     """Gives what `auto.json` holds. `began` is by `time.monotonic`."""
     clock, data = Clock(began, 60 * request.minutes), _read(request)
     groups = hashlib.sha256(group_mates(data.domains).tobytes()).hexdigest()[:16]
@@ -101,7 +101,7 @@ def run_auto(request: Request, began: float) -> dict[str, Any]:
     return found
 
 
-def _read(request: Request) -> RunData:
+def _read(request: AutoOptions) -> RunData:
     data = prepare(
         request.data, request.out, request.test_domains, request.columns, seed=request.seed
     )
@@ -115,7 +115,9 @@ def _read(request: Request) -> RunData:
     return replace(data, domains=domains, notes=notes)
 
 
-def _backbone(request: Request, data: RunData, clock: Clock, state: State) -> tuple[Backbone, str]:
+def _backbone(
+    request: AutoOptions, data: RunData, clock: Clock, state: State
+) -> tuple[Backbone, str]:
     if earlier := state.stored.get("backbone"):
         return stored_backbone(*earlier[:-1]), earlier[-1]
     backbone, why = choose_backbone(request, data.domains, clock)
