@@ -12,7 +12,7 @@ from test_features import features
 
 from domainbed_csvpt import fit, load
 from domainbed_csvpt.data.splits import split_domain
-from domainbed_csvpt.methods.logistic import solutions
+from domainbed_csvpt.features.logistic import solutions
 
 STRENGTHS = [1e-2, 1e-3, 1e-4, 1e-5]
 

@@ -4,7 +4,7 @@ import hashlib
 import math
 import os
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -84,7 +84,7 @@ class ImageCache:
         """The file `path`, open and `size` bytes long, if there is room without losing `kept`."""
         with self.locked(_LOCK):
             held = path.stat().st_size if path.exists() else 0
-            if not self._make_room(size - held, kept):
+            if not self.make_room(size - held, kept):
                 return None
             path.touch()
             file = path.open("r+b")
@@ -124,9 +124,9 @@ class ImageCache:
         if rows := list(self.folder.glob(f"{ROWS_PREFIX}*")):
             contents = tuple(map(self.content_name, dataset))
             kept = [*kept, *(file for file in rows if file.name.endswith(contents))]
-        return self._make_room(needed, kept)
+        return self.make_room(needed, kept)
 
-    def _make_room(self, needed: int, in_use: Sequence[Path]) -> bool:
+    def make_room(self, needed: int, in_use: Collection[Path]) -> bool:
         files = [*self.folder.glob(f"{_PREFIX}*"), *self.folder.glob(f"{ROWS_PREFIX}*")]
         stats = {file: file.stat() for file in files}
         used = sum(stat.st_size for stat in stats.values())

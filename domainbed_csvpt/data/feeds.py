@@ -4,10 +4,10 @@ A batch depends on its request alone, so a run can go on from any step.
 """
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, Protocol, cast
+from typing import Any, Protocol, TypeVar, cast
 
 import numpy as np
 import torch
@@ -23,6 +23,8 @@ from .images import decode, normalise, to_floats
 from .splits import Indices
 
 Batch = tuple[Tensor, Tensor]
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,21 @@ def in_batches(indices: Indices, size: int = EVAL_BATCH_SIZE) -> list[Indices]:
 
 def plain_requests(domain: int, images: Indices, size: int = EVAL_BATCH_SIZE) -> list[BatchRequest]:
     return [BatchRequest([(domain, part)], False, (0,)) for part in in_batches(images, size)]
+
+
+def prefetched(
+    function: Callable[[Item], Result], items: Iterable[Item], most_threads: int = 16
+) -> Iterator[Result]:
+    """Yield `function(item)` for each item in order, computed a few items ahead by threads."""
+    threads = min(usable_cores(), most_threads)
+    with ThreadPoolExecutor(threads) as pool:
+        ahead: deque[Future[Result]] = deque()
+        for item in items:
+            ahead.append(pool.submit(function, item))
+            if len(ahead) > threads:
+                yield ahead.popleft().result()
+        while ahead:
+            yield ahead.popleft().result()
 
 
 class Feed(Protocol):
@@ -75,15 +92,7 @@ class ImageFeed:
     def batches(self, requests: Iterable[BatchRequest]) -> Iterator[Batch]:
         # Only now, since a job on stored features needs no pixels.
         self._cached = self._cached or self._cache.open(self.domains, self.size)
-        threads = min(usable_cores(), 16)
-        with ThreadPoolExecutor(threads) as pool:
-            ahead: deque[Future[list[Tensor]]] = deque()
-            for request in requests:
-                ahead.append(pool.submit(self._gather, request))
-                if len(ahead) > threads:
-                    yield self._finish(ahead.popleft().result())
-            while ahead:
-                yield self._finish(ahead.popleft().result())
+        yield from map(self._finish, prefetched(self._gather, requests))
 
     def _gather(self, request: BatchRequest) -> list[Tensor]:
         fields = ("large", "extent") if request.augmented else ("plain",)

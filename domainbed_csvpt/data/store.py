@@ -9,7 +9,7 @@ import hashlib
 import os
 import weakref
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,6 +24,7 @@ from .splits import Indices
 
 _VERSION = 1  # changes with the layout, and with what `decode` or the encoder gives
 _DIGEST, _HEAD = 32, 36  # bytes: the image's digest, and with it the row's checksum
+_KEY = 32
 
 Rows = NDArray[Any]
 
@@ -121,5 +122,73 @@ def _not_copied(
             yield image
 
 
-def _head(digest: bytes, row: bytes) -> bytes:
+def _head(digest: bytes, row: bytes | memoryview) -> bytes:
     return digest + zlib.crc32(row).to_bytes(_HEAD - _DIGEST, "little")
+
+
+class RowStore:
+    """Rows of one type, found by a 32-byte key. Threads and processes may share it.
+
+    A file is a sequence of entries: the key, a checksum and the row. New rows go into a file for
+    their domain, so that the cache can evict one dataset and keep another. No file stays open.
+    """
+
+    def __init__(self, cache: ImageCache, function: str, row: np.dtype) -> None:
+        """`function` describes all that a row depends on, apart from its key."""
+        self.cache, self.row, self.entry_size = cache, row, _HEAD + row.itemsize
+        name = hashlib.sha256(ascii((_VERSION, function, row)).encode()).hexdigest()[:32]
+        self._prefix = f"{ROWS_PREFIX}{name}-"
+        self._index: dict[bytes, tuple[Path, int]] = {}
+        self._indexed_bytes: dict[Path, int] = {}
+        self._in_use: set[Path] = set()
+        self.is_full = not cache.limit
+
+    def __contains__(self, key: bytes) -> bool:
+        return key in self._index
+
+    def refresh(self) -> None:
+        """Index the rows that were added since the last call, by any process."""
+        for path in sorted(self.cache.folder.glob(f"{self._prefix}*")) if self.cache.limit else ():
+            with suppress(OSError), path.open("rb", buffering=0) as file:
+                end = self._end_of_entries(file)
+                for offset in range(self._indexed_bytes.get(path, 0), end, self.entry_size):
+                    file.seek(offset)
+                    self._index[file.read(_KEY)] = path, offset
+                self._indexed_bytes[path] = end
+
+    def read(self, key: bytes) -> Rows | None:
+        """Return the row, or None if it is missing, evicted or damaged."""
+        if key not in self._index:
+            return None
+        path, offset = self._index[key]
+        with suppress(OSError), path.open("rb", buffering=0) as file:
+            file.seek(offset)
+            entry = memoryview(file.read(self.entry_size))
+            if path not in self._in_use:
+                self._in_use.add(path)
+                with suppress(OSError):  # the time of last use orders eviction
+                    os.utime(path)
+            if len(entry) == self.entry_size and entry[:_HEAD] == _head(key, entry[_HEAD:]):
+                return np.frombuffer(entry[_HEAD:], self.row)[0]
+        return None
+
+    def write(self, domain: Domain, rows: Mapping[bytes, Rows]) -> None:
+        """Store the rows if there is room for them. Otherwise set `is_full`."""
+        if self.is_full:
+            return
+        path = self.cache.folder / f"{self._prefix}{domain.place}"
+        self._in_use.add(path)
+        with self.cache.locked(".csvpt-rows.lock"):
+            if not self.cache.make_room(len(rows) * self.entry_size, set(self._in_use)):
+                self.is_full = True
+                return
+            path.touch()
+            with path.open("r+b") as file:
+                file.seek(self._end_of_entries(file))
+                for key, row in rows.items():
+                    self._index[key] = path, file.tell()
+                    file.write(_head(key, row.data) + row.tobytes())
+
+    def _end_of_entries(self, file: BinaryIO) -> int:
+        """Return where the last complete entry ends. A killed process may have left a part."""
+        return file.seek(0, os.SEEK_END) // self.entry_size * self.entry_size

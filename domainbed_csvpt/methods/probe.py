@@ -10,10 +10,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..config import Settings
+from ..features.logistic import STRENGTHS, solutions
 from .base import Minibatches, Sources, joined
-from .logistic import solutions
 
-STRENGTHS = (1e-2, 1e-3, 1e-4, 1e-5)
 _STRENGTH_UNJUDGED = 1e-4  # where too few images were given to hold any out
 _HOLD_OUT_EVERY = 5
 

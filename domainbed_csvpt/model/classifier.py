@@ -1,9 +1,11 @@
 """Backbone + prompts + head."""
 
 import copy
+import os
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from pathlib import Path
+from typing import Any, Protocol, Self
 
 import torch
 from torch import Tensor, nn
@@ -13,17 +15,30 @@ from ..config import Settings
 from ..errors import InputError
 from .adapters import AttentionChanges
 from .encoder import Encoder
+from .heads import Head
 from .predicting import classify
 from .prompts import Prompts
 from .tower import Tower
 
 
+class Origin(Protocol):
+    """What a model needs from the layers above it. `load` gives each model one."""
+
+    def save(self, model: "Classifier", folder: Path) -> None: ...
+
+    def unfamiliarity(self, model: "Classifier") -> Any: ...
+
+
 class Classifier(nn.Module):
-    """ImageNet-normalised RGB images -> one logit for each of `classes`.
+    """Gives ImageNet-normalised RGB images one logit for each of `classes`.
 
     Its parameters and its `state_dict()` are the trained tensors alone. The frozen backbone
     follows them to their device.
     """
+
+    _origin: Origin | None = None
+    _statistics: Any = None  # of the training features, or the reason why there are none
+    _has_new_head = False  # `with_head` replaced the head that its method makes
 
     def __init__(
         self,
@@ -61,6 +76,36 @@ class Classifier(nn.Module):
                 f"not {images.dtype} of shape {list(images.shape)}"
             )
         return self.encode(images)
+
+    def with_head(self, head: Head, classes: Sequence[str]) -> Self:
+        """Return a copy of the model that has this head and these classes."""
+        if len(classes) != head.out_features:
+            raise InputError(f"the head has {head.out_features} classes, not {len(classes)}")
+        head = copy.deepcopy(head).to(next(self.parameters()).device)
+        shared = {id(part): part for part in (self._backbone, self._statistics)}
+        model = copy.deepcopy(self, shared)
+        model.head, model.classes, model._has_new_head = head, list(classes), True
+        if model.classes != self.classes:
+            model._statistics = None
+        return model
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write the model into a new or empty folder, which `load` and every command can open."""
+        self._require_origin().save(self, Path(folder))
+
+    def _unfamiliarity(self) -> Any:
+        """Return the module that scores how unlike the training images an image is."""
+        return self._require_origin().unfamiliarity(self)
+
+    def _require_origin(self) -> Origin:
+        if self._origin is None:
+            raise InputError("this needs a model that load, fit or auto returned")
+        return self._origin
+
+    def _score(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the features and the logits of a batch of images."""
+        features = self.features(images)
+        return features, self.head(features)
 
     def _trained_backbone(self) -> Backbone:
         """The backbone that the prompts and the head work with."""

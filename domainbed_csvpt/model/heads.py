@@ -16,6 +16,31 @@ class UnitLinear(nn.Linear):
         return super().forward(F.normalize(features, dim=1))
 
 
+class Head(UnitLinear):
+    """A linear head on unit features, whose logits are divided by `temperature`."""
+
+    temperature: Tensor
+
+    def __init__(self, n_features: int, n_classes: int) -> None:
+        super().__init__(n_features, n_classes)
+        self.register_buffer("temperature", torch.tensor(1.0))
+
+    @classmethod
+    def of(cls, weight: Tensor, bias: Tensor, temperature: float = 1.0) -> "Head":
+        """Make a head that takes no gradient from `weight`, [classes, features], and `bias`."""
+        head = cls(weight.shape[1], len(weight)).requires_grad_(False)
+        head.load_state_dict(
+            {"weight": weight, "bias": bias, "temperature": torch.tensor(temperature)}
+        )
+        return head
+
+    def with_temperature(self, temperature: float) -> "Head":
+        return self.of(self.weight, self.bias, temperature)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return super().forward(features) / self.temperature
+
+
 class CosineHead(nn.Module):
     """Logits are the cosines between a feature and the rows of `weight`, times `scale`.
 

@@ -22,6 +22,7 @@ from ..methods.registry import all_methods, methods
 from ..methods.rounds import for_prediction
 from ..methods.settings import configure
 from ..model.classifier import Classifier
+from ..model.heads import Head
 from .folder import (
     BACKBONE,
     DESCRIPTION,
@@ -31,6 +32,7 @@ from .folder import (
     check_format,
     read_torch_file,
 )
+from .saving import RunOrigin, read_statistics
 
 
 class _Versioned(BaseModel):
@@ -44,6 +46,7 @@ class _Description(BaseModel):
     backbone_fingerprint: str
     backbone_revision: str | None = None
     holds_backbone: bool = False
+    new_head: bool = False
 
 
 def load(run: str | os.PathLike[str]) -> Classifier:
@@ -70,6 +73,8 @@ def load_named(run: Path, **changes: Any) -> tuple[str, Classifier]:
     backbone = stored_backbone(settings.backbone, settings.image_size, *weights)
     with torch.random.fork_rng(devices=[]):
         model = method(backbone, description.classes, settings).model
+    if description.new_head:
+        model = model.with_head(Head(backbone.n_features, len(model.classes)), model.classes)
     tensors = for_prediction(tensors)
     expected, found = _shapes(model.state_dict()), _shapes(tensors)
     if wrong := [
@@ -80,6 +85,9 @@ def load_named(run: Path, **changes: Any) -> tuple[str, Classifier]:
     if broken := [name for name, tensor in tensors.items() if not tensor.isfinite().all()]:
         raise InputError(f"{source} has values that are not finite in {', '.join(broken)}")
     model.load_state_dict(tensors)
+    held_backbone = source.parent / BACKBONE if description.holds_backbone else None
+    model._origin = RunOrigin(description.algorithm, held_backbone and held_backbone.absolute())
+    model._statistics = read_statistics(source.parent, model)
     return description.algorithm, model.eval()
 
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..errors import RunError
 
+STRENGTHS = (1e-2, 1e-3, 1e-4, 1e-5)
 _MOST_ITERATIONS = 5000
 _MOST_LOGITS = 2**24  # in memory at a time
 _TOLERANCE = 1e-6  # of the largest entry of the preconditioned gradient

@@ -1,0 +1,1 @@
+"""Features in, head out: plain functions on the features of images."""

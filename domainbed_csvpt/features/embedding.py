@@ -1,0 +1,160 @@
+"""Computes the features of image files, through the store."""
+
+import hashlib
+import math
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..backbones import Backbone
+from ..config import EVAL_BATCH_SIZE, Settings
+from ..data.cache import ImageCache
+from ..data.domains import Domain
+from ..data.feeds import in_batches, prefetched
+from ..data.images import decode, normalise, to_floats
+from ..data.splits import Indices
+from ..data.store import Rows, RowStore
+from ..display import progress_bar
+from ..errors import RunError
+from ..files import file_digest
+from ..hardware import default_device, resolve_precision
+from ..model.classifier import Classifier, TunedClassifier
+from ..model.encoder import Encoder
+from .sets import FeatureSet
+
+_CPU_BATCH_SIZE = 8  # its activations stay in the processor's cache
+
+
+class Fetched(NamedTuple):
+    """One image, with its stored row or else its pixels."""
+
+    domain: Domain
+    digest: bytes  # of the file
+    row: Rows | None
+    decoded: Any
+
+
+class Embedder:
+    """Computes the features of a backbone or of a model. Keep one for repeated calls."""
+
+    def __init__(self, source: Backbone | Classifier, settings: Settings | None = None) -> None:
+        """`settings` gives a backbone its precision. A model has its own, and its own device."""
+        cache, function = ImageCache.from_environment(), ""
+        self._model, self.device = None, default_device()
+        if isinstance(source, Classifier):
+            self._model, self.device = source, next(source.parameters()).device
+            if type(source) not in (Classifier, TunedClassifier):
+                cache = replace(cache, limit=0)  # a user's code can change at any time
+            source, settings, function = source._backbone, source._settings, _trained_parts(source)
+        settings = settings or Settings()
+        precision = resolve_precision(settings.precision, self.device)
+        self._settings = Settings(reference=settings.reference).changed(
+            precision=precision, compile=False
+        )
+        self.backbone = source
+        self.batch_size = _CPU_BATCH_SIZE if self.device.type == "cpu" else EVAL_BATCH_SIZE
+        self.function = f"{source.function_digest} {precision} {settings.reference}{function}"
+        self.store = RowStore(cache, self.function, np.dtype(("<f4", (source.n_features,))))
+        self.computed = 0  # how many images were not found in the store
+
+    @cached_property
+    def encoder(self) -> Encoder:
+        like = torch.empty(0, device=self.device)
+        with torch.random.fork_rng(devices=[]):
+            return Encoder(self.backbone, None, None, self._settings, like)
+
+    def embed(
+        self, domains: Sequence[Domain], images: Indices | None = None, deadline: float = math.inf
+    ) -> FeatureSet:
+        """Return the features of `images`, which are numbered through all the domains.
+
+        After `deadline`, by `time.monotonic`, it returns the first images: one batch at least.
+        """
+        starts = np.cumsum([0, *(len(domain.paths) for domain in domains)])
+        images = np.arange(starts[-1]) if images is None else images
+        domain_ids = starts.searchsorted(images, side="right") - 1
+        files = [
+            (domains[d], i) for d, i in zip(domain_ids, images - starts[domain_ids], strict=True)
+        ]
+        x, done = np.empty(len(files), self.store.row), 0
+        self.store.refresh()
+        with progress_bar(desc="Reading", total=len(files), unit="image") as bar:
+            for rows in self.rows(files):
+                x[done : done + len(rows)] = rows
+                done += len(rows)
+                bar.update(len(rows))
+                if time.monotonic() >= deadline:
+                    break
+        labels = np.array([domain.labels[i] for domain, i in files[:done]], np.int64)
+        paths = [domain.paths[i] for domain, i in files[:done]]
+        return FeatureSet(torch.from_numpy(x[:done]), labels, domain_ids[:done], None, paths)
+
+    def rows(self, files: Sequence[tuple[Domain, int]]) -> Iterator[list[Rows]]:
+        """Yield the files' rows a batch at a time, and store those that are new."""
+        batches = in_batches(np.arange(len(files)), self.batch_size)
+        for batch in prefetched(lambda part: [self._fetch(*files[i]) for i in part], batches):
+            new = [image for image in batch if image.row is None]
+            computed = iter(self._compute(new) if new else ())
+            yield [next(computed) if image.row is None else image.row for image in batch]
+
+    def key(self, domain: Domain, digest: bytes) -> bytes:
+        """Return the key of a file's row: its content and the way in which it is decoded."""
+        return hashlib.sha256(digest + bytes([domain.as_domainbed, domain.bit_depth or 0])).digest()
+
+    def _fetch(self, domain: Domain, image: int) -> Fetched:
+        path = domain.paths[image]
+        digest = file_digest(path)
+        if (row := self.store.read(self.key(domain, digest))) is not None:
+            return Fetched(domain, digest, row, None)
+        return Fetched(
+            domain, digest, None, decode(path, self.backbone.image_size, domain, ["plain"])
+        )
+
+    @torch.no_grad()
+    def _compute(self, images: Sequence[Fetched]) -> Iterable[Rows]:
+        pixels = torch.from_numpy(np.stack([image.decoded["plain"] for image in images]))
+        x = normalise(to_floats(pixels.to(self.device)))
+        rows = self.encoder(x, False) if self._model is None else self._model.features(x)
+        if not (rows := rows.float().cpu()).isfinite().all():
+            raise RunError("an image's features are not finite: set precision to fp32")
+        self.computed += len(images)
+        keys = [self.key(image.domain, image.digest) for image in images]
+        self.store.write(images[0].domain, dict(zip(keys, rows.numpy(), strict=True)))
+        return rows.numpy()
+
+
+def embed(
+    source: Backbone | Classifier,
+    domains: Sequence[Domain],
+    images: Indices | None = None,
+    settings: Settings | None = None,
+) -> FeatureSet:
+    """Return the features of `images`, or of all images. See `Embedder` for repeated calls."""
+    return Embedder(source, settings).embed(domains, images)
+
+
+@torch.no_grad()
+def logits_of(model: Classifier, features: FeatureSet) -> Tensor:
+    """Return the model's logits, on the CPU, for features that `embed` got from it."""
+    like = next(model.parameters())
+    logits = model.head(features.x.to(like.device, like.dtype)).float().cpu()
+    if not logits.isfinite().all():
+        raise RunError("a prediction is not finite")
+    return logits
+
+
+def _trained_parts(model: Classifier) -> str:
+    """Describe all that was trained before the head. It is empty for a frozen backbone."""
+    tensors = {k: v for k, v in model.state_dict().items() if not k.startswith("head.")}
+    if not tensors:
+        return ""
+    digest = hashlib.sha256(repr(model.prompts and model.prompts.placement).encode())
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f"{name} {tensor.shape}".encode() + tensor.cpu().double().numpy().tobytes())
+    return f" {digest.hexdigest()}"

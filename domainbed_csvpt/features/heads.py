@@ -1,0 +1,152 @@
+"""Fits linear heads to features: from class names, by logistic regression, and TextLDA."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from scipy.optimize import minimize_scalar
+from torch import Tensor
+from torch.nn import functional as F
+
+from ..model.heads import Head
+from .logistic import STRENGTHS, solutions
+from .sampling import balanced_weights, held_out_masks
+from .sets import FeatureSet
+
+TEXT_WEIGHTS = (0.0, 0.1, 0.2, 0.35, 0.5, 0.8)
+DEFAULT_TEXT_WEIGHT = 0.2
+DEFAULT_STRENGTH = 1e-4
+UNIT_SPREAD_TEMPERATURE = 0.25  # for logits of unit spread, where no folds can choose one
+_STANDARD_ERRORS = 2  # by which another candidate must beat the default
+
+
+def fit_text(text: Tensor, scale: float) -> Head:
+    """Return the zero-shot head for the class names' embeddings and the model's logit scale."""
+    return Head.of(F.normalize(text, dim=1), torch.zeros(len(text)), 1 / scale)
+
+
+def fit_logistic(features: FeatureSet, n_classes: int, strength: float | None = None) -> Head:
+    """Fit class-balanced logistic regression.
+
+    Without `strength`, cross-validation chooses the L2 penalty and the temperature.
+    """
+
+    def fit(part: FeatureSet, strengths: Sequence[float]) -> list[Head]:
+        weights = torch.from_numpy(balanced_weights(part.y.numpy()))
+        path = solutions(part.unit, part.y, weights / weights.sum(), n_classes, strengths)
+        return [Head.of(weight, bias) for weight, bias in path]
+
+    if strength is not None:
+        return fit(features, [strength])[0]
+    return _cross_validated(features, fit, STRENGTHS, DEFAULT_STRENGTH)
+
+
+def fit_text_lda(
+    features: FeatureSet, n_classes: int, text: Tensor | None = None, weight: float | None = None
+) -> Head:
+    """Fit a linear discriminant, and mix it with the zero-shot head of the embeddings `text`.
+
+    `weight` is the text's share. Without it, cross-validation chooses it and the temperature.
+    """
+
+    def fit(part: FeatureSet, weights: Sequence[float]) -> list[Head]:
+        x = part.unit
+        means, counts, covariance = class_moments(x, part.y, n_classes)
+        image_head = discriminant(means, counts, shrunk(covariance, counts))
+        text_head = image_head if text is None else fit_text(text, 1)
+        return [mixed(x, image_head, text_head, share) for share in weights]
+
+    if weight is not None:
+        return fit(features, [weight])[0]
+    if text is None:
+        return _cross_validated(features, fit, [0.0], 0.0)
+    return _cross_validated(features, fit, TEXT_WEIGHTS, DEFAULT_TEXT_WEIGHT)
+
+
+def class_moments(x: Tensor, y: Tensor, n_classes: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the class means, the class counts and the pooled within-class covariance."""
+    counts = y.bincount(minlength=n_classes)
+    means = x.new_zeros(n_classes, x.shape[1]).index_add_(0, y, x) / counts.clamp(min=1)[:, None]
+    residuals = x - means[y]
+    return means, counts, residuals.T @ residuals / max(len(x) - int((counts > 0).sum()), 1)
+
+
+def shrunk(covariance: Tensor, counts: Tensor) -> Tensor:
+    """Move a covariance towards a multiple of the identity, the more the fewer images it had."""
+    width = len(covariance)
+    share = width / (width + int(counts.sum()) - int((counts > 0).sum()))
+    variance = float(covariance.trace()) / width
+    # With one image a class, or only copies of it, there is no variance to estimate.
+    variance = variance if variance > 1e-12 else 1 / width
+    return (1 - share) * covariance + share * variance * torch.eye(width)
+
+
+def discriminant(means: Tensor, counts: Tensor, covariance: Tensor) -> Head:
+    """Return the linear discriminant. A class with no images gets the others' mean logit."""
+    weight = torch.linalg.solve(covariance.double(), means.double().T).T
+    bias, seen = -(weight * means).sum(1) / 2, counts > 0
+    return Head.of(
+        (weight - weight[seen].mean(0)) * seen[:, None], (bias - bias[seen].mean()) * seen
+    )
+
+
+def spread(logits: Tensor) -> float:
+    """Return the standard deviation of logits that are centred by row and by column."""
+    logits = logits - logits.mean(1, keepdim=True)
+    deviation = float((logits - logits.mean(0)).square().mean().sqrt())
+    return deviation if deviation > 1e-6 else 1.0
+
+
+def mixed(x: Tensor, first: Head, second: Head, share: float) -> Head:
+    """Average two heads, each scaled to unit spread on `x`. The second has the weight `share`."""
+    a, b = (
+        weight / spread(head(x)) / head.temperature
+        for head, weight in ((first, 1 - share), (second, share))
+    )
+    weight, bias = a * first.weight + b * second.weight, a * first.bias + b * second.bias
+    return Head.of(weight, bias, UNIT_SPREAD_TEMPERATURE)
+
+
+def fit_temperature(logits: Tensor, labels: Tensor) -> float:
+    """Return the temperature that gives the lowest class-balanced log loss.
+
+    Labels are smoothed as in Platt scaling, so that a few right answers give no certainty.
+    """
+    weights = torch.from_numpy(balanced_weights(labels.numpy())).float()
+
+    def loss(log_temperature: float) -> float:
+        scaled, smoothing = logits / math.exp(log_temperature), 1 / (len(labels) + 2)
+        losses = F.cross_entropy(scaled, labels, reduction="none", label_smoothing=smoothing)
+        return float(losses @ weights)
+
+    return math.exp(minimize_scalar(loss, bounds=(-7, 7), options={"xatol": 1e-2}).x)
+
+
+def _cross_validated(
+    features: FeatureSet,
+    fit: Callable[[FeatureSet, Sequence[float]], list[Head]],
+    candidates: Sequence[float],
+    default: float,
+) -> Head:
+    """Fit with `default`, unless a candidate has a clearly lower log loss, and in every fold."""
+    if not (masks := held_out_masks(features)):
+        return fit(features, [default])[0]
+    y, by_fold, labels = features.y, [], []
+    for mask in masks:
+        scored = mask & np.isin(y, y[~mask])
+        by_fold.append([head(features.x[scored]) for head in fit(features[~mask], candidates)])
+        labels.append(y[scored])
+    y, logits = torch.cat(labels), [torch.cat(parts) for parts in zip(*by_fold, strict=True)]
+    temperatures = [fit_temperature(own, y) for own in logits]
+    scaled = zip(logits, temperatures, strict=True)
+    losses = torch.stack([F.cross_entropy(own / t, y, reduction="none") for own, t in scaled])
+    chosen = candidates.index(default)
+    gains = (losses[chosen] - losses) * torch.from_numpy(balanced_weights(y.numpy()))
+    is_clear = gains.sum(1) > _STANDARD_ERRORS * gains.square().sum(1).sqrt()
+    for fold in gains.split([len(own) for own in labels], dim=1):
+        is_clear &= fold.sum(1) > 0
+    if is_clear.any():
+        chosen = int((gains.sum(1) * is_clear).argmax())
+    head = fit(features, [candidates[chosen]])[0]
+    return head.with_temperature(float(head.temperature) * temperatures[chosen])

@@ -1,0 +1,110 @@
+"""Writes a model, and the statistics of its training features, into a run folder."""
+
+import hashlib
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from ..errors import InputError
+from ..features.statistics import Statistics, Unfamiliarity
+from ..files import write_whole
+from ..model.classifier import Classifier
+from .folder import BACKBONE, RunFolder
+
+STATISTICS = "statistics.safetensors"
+_HOW_TO_GET = "train the model again with csvpt auto or csvpt fit, which write it"
+
+
+@dataclass(frozen=True)
+class RunOrigin:
+    """Connects a model with the algorithm that made it, so that it can be saved again."""
+
+    algorithm: str
+    held_backbone: Path | None = None  # in an exported folder
+
+    def save(self, model: Classifier, folder: Path) -> None:
+        check_new_folder(folder)
+        (folder := folder.resolve()).parent.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(prefix=".csvpt-save-", dir=folder.parent) as scratch:
+            (run := RunFolder(Path(scratch, "run"))).path.mkdir()
+            if self.held_backbone:
+                shutil.copytree(self.held_backbone, run.path / BACKBONE)
+            write_model(run, model, self.algorithm, holds_backbone=bool(self.held_backbone))
+            run.mark_done()
+            if folder.exists():
+                folder.rmdir()
+            run.path.rename(folder)
+
+    def unfamiliarity(self, model: Classifier) -> Unfamiliarity:
+        return Unfamiliarity(statistics_of(model)).to(next(model.parameters()).device)
+
+
+def check_new_folder(folder: Path) -> None:
+    if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
+        raise InputError(f"{folder} exists already: name a new or empty folder")
+
+
+def write_model(
+    run: RunFolder,
+    model: Classifier,
+    algorithm: str,
+    statistics: Statistics | None = None,
+    *,
+    holds_backbone: bool = False,
+) -> None:
+    """Write or replace the model's files. `statistics` defaults to those that it was loaded with.
+
+    With `holds_backbone`, the caller puts the backbone into the folder.
+    """
+    settings, backbone = model._settings, model._backbone
+    name = f"{backbone.name.partition(':')[0]}:{BACKBONE}" if holds_backbone else backbone.name
+    hparams = settings.changed(backbone=name, image_size=backbone.image_size).recorded()
+    description: dict[str, Any] = {"algorithm": algorithm, "classes": model.classes}
+    description |= {"hparams": hparams, **backbone.identity}
+    flags = {"holds_backbone": holds_backbone, "new_head": model._has_new_head}
+    description |= {key: True for key, is_set in flags.items() if is_set}
+    if isinstance(statistics := statistics or model._statistics, Statistics):
+        write_statistics(run.path, model, statistics)
+    tensors = {key: value.cpu().contiguous() for key, value in model.state_dict().items()}
+    run.write_model(tensors, description)
+
+
+def write_statistics(folder: Path, model: Classifier, statistics: Statistics) -> None:
+    tensors = statistics.tensors()
+    write_whole(folder / STATISTICS, save(tensors, {"csvpt_sha256": _checksum(tensors, model)}))
+
+
+def read_statistics(folder: Path, model: Classifier) -> Statistics | str:
+    """Return the run's statistics, or else why it has none. Prediction does not need them."""
+    if not (path := folder / STATISTICS).exists():
+        return f"{folder} has no {STATISTICS}, the summary of its training images: {_HOW_TO_GET}"
+    try:
+        with safe_open(path, "pt") as file:
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+            if (file.metadata() or {}).get("csvpt_sha256") == _checksum(tensors, model):
+                return Statistics.from_tensors(tensors)
+    except (SafetensorError, OSError, KeyError):
+        pass
+    return f"{path} is damaged, or belongs to another model: restore it, or {_HOW_TO_GET}"
+
+
+def statistics_of(model: Classifier) -> Statistics:
+    """Return the statistics of a loaded model, or raise why it has none."""
+    if not isinstance(model._statistics, Statistics):
+        raise InputError(model._statistics or f"the model has no {STATISTICS}: {_HOW_TO_GET}")
+    return model._statistics
+
+
+def _checksum(tensors: dict[str, Tensor], model: Classifier) -> str:
+    """Cover the statistics, the classes and all trained tensors that the features depend on."""
+    trained = {k: v for k, v in model.state_dict().items() if not k.startswith("head.")}
+    digest = hashlib.sha256(ascii(model.classes).encode())
+    for _, tensor in sorted((tensors | trained).items()):
+        digest.update(tensor.cpu().float().numpy().tobytes())
+    return digest.hexdigest()
