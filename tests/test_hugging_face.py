@@ -67,16 +67,26 @@ def assert_agrees(theirs, name, tokens, size):
         assert_close(model(x), output.logits_per_image, atol=1e-4, rtol=0)
 
 
-def test_siglips_real_weights_give_transformers_features_and_logits():
+@pytest.mark.parametrize(
+    ("name", "repository", "padding"),
+    [("siglip-b16", SIGLIP, "</s>"), ("siglip2-b16", "google/siglip2-base-patch16-224", "<pad>")],
+)
+def test_siglips_real_weights_give_transformers_features_and_logits(name, repository, padding):
     tokenizer = hf.PreTrainedTokenizerFast(
-        tokenizer_file=hf_hub_download(SIGLIP, "tokenizer.json"), pad_token="</s>"
+        tokenizer_file=hf_hub_download(repository, "tokenizer.json"), pad_token=padding
     )
-    tokens = tokenizer(TEXTS, padding="max_length", max_length=64, return_tensors="pt")
-    theirs = hf.AutoModel.from_pretrained(SIGLIP).eval()
-    assert_agrees(theirs, "siglip-b16", {"input_ids": tokens["input_ids"]}, 224)
+    lower = [text.lower() for text in TEXTS]  # as transformers' guide to SigLIP 2 asks
+    tokens = tokenizer(lower, padding="max_length", max_length=64, return_tensors="pt")
+    theirs = hf.AutoModel.from_pretrained(repository).eval()
+    assert_agrees(theirs, name, {"input_ids": tokens["input_ids"]}, 224)
     with torch.no_grad():
         expected = theirs.vision_model(pixels(64), interpolate_pos_encoding=True).pooler_output
-        assert_close(load_backbone("siglip-b16", 64).model(pixels(64)), expected, atol=1e-4, rtol=0)
+        assert_close(load_backbone(name, 64).model(pixels(64)), expected, atol=1e-4, rtol=0)
+    tower = load_text_tower(name)
+    assert tower.tokenize(["dog"], 60).shape == (1, 64)
+    for text, context in (("dog", 64), ("dog", 63), ("dog " * 100, 0)):
+        with pytest.raises(InputError, match="too long for the text tower's 64 tokens"):
+            tower.tokenize([text], context)
 
 
 @pytest.mark.parametrize(("act", "end_token"), [("quick_gelu", 2), ("gelu", 49407)])

@@ -4,11 +4,14 @@ import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
+from urllib.error import URLError
 
 import torch
 from huggingface_hub import constants as hub
+from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 from torch import nn
 
 from ..errors import InputError, describe, is_out_of_memory
@@ -153,11 +156,31 @@ def _reading(name: str) -> Iterator[tuple[ModuleType, str]]:
     except InputError as error:
         raise InputError(f"backbone {name}: {error}") from None
     except Exception as error:  # the libraries raise a dozen unrelated types
+        if is_out_of_memory(error):
+            raise
+        advice = f"A folder for {source}: should hold {files}"
+        if _is_download_failure(error):
+            advice = (
+                f"Check the name and the connection to huggingface.co, or put {files} in a folder "
+                f"and set backbone={source}:FOLDER. csvpt auto picks one that can be downloaded"
+            )
+        elif "transformers" in str(error) and find_spec("transformers") is None:
+            advice = 'Its text tower needs pip install ".[hf-text]"'
+        elif not Path(place).is_dir():
+            advice = "Check the name, and the versions of the libraries with pip check"
         raise InputError(
-            f"can't load backbone {name} ({describe(error)[:400]}). Check the name and the "
-            f"connection to huggingface.co, or put {files} in a folder "
-            f"and set backbone={source}:FOLDER. csvpt auto picks one that can be downloaded"
+            f"can't load backbone {name} ({describe(error)[:400]}). {advice}"
         ) from error
+
+
+def _is_download_failure(error: BaseException | None) -> bool:
+    """Return whether the error, or one that led to it, came from the hub or from the network."""
+    kinds = HfHubHTTPError, LocalEntryNotFoundError, ConnectionError, TimeoutError, URLError
+    while error is not None:
+        if isinstance(error, kinds) or type(error).__module__.startswith(("httpx", "httpcore")):
+            return True
+        error = error.__cause__ or error.__context__
+    return False
 
 
 def _fingerprint(model: nn.Module) -> str:

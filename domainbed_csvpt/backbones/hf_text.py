@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -48,21 +49,30 @@ def text_tower_of(checkpoint: Checkpoint) -> TextTower:
     causal = checkpoint.config["model_type"] == "clip"
     if not (file := checkpoint.path("tokenizer.json")).exists():
         raise InputError("its text tower needs tokenizer.json: copy that from its repository")
-    tokenizer = Tokenizer.from_file(str(file))
+    tokenizer = _read_tokenizer(file)
     state = convert(checkpoint.tensors("text_|logit_scale"))
     scale = float(state.pop("logit_scale").exp())
     with torch.device("meta"):
         model = _TextModel(tower_config(checkpoint.config, "text"), state, causal)
     model.load_state_dict(state, assign=True)
-    length = model.pos_embed.shape[1]
-    tokenizer.enable_truncation(length)
-    # CLIP never sees its padding, and its own is the end token, which must be told from it.
-    tokenizer.enable_padding(length=length, pad_id=0 if causal else _padding(checkpoint, tokenizer))
-    tokenize = partial(_tokenize, tokenizer)
+    # CLIP ignores its padding. It pads with its end token, so 0 is used here to tell them apart.
+    padding = 0 if causal else _padding(checkpoint, tokenizer)
+    tokenize = partial(_tokenize, tokenizer, model.pos_embed.shape[1], padding)
     return TextTower(model, model.token_embedding, tokenize, scale, ignores_padding=causal)
 
 
-def _padding(checkpoint: Checkpoint, tokenizer: Tokenizer) -> int:
+def _read_tokenizer(file: Path) -> Any:
+    """Return the file's tokenizer, with its own padding and truncation turned off."""
+    tokenizer: Any = Tokenizer.from_file(str(file))
+    if hasattr(tokenizer, "compile"):  # from tokenizers 1.0 on, only a compiled one can encode
+        tokenizer.padding = tokenizer.truncation = None
+        return tokenizer.compile()
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    return tokenizer
+
+
+def _padding(checkpoint: Checkpoint, tokenizer: Any) -> int:
     token = checkpoint.json("tokenizer_config.json")["pad_token"]
     number = tokenizer.token_to_id(token if isinstance(token, str) else token["content"])
     if number is None:
@@ -70,6 +80,9 @@ def _padding(checkpoint: Checkpoint, tokenizer: Tokenizer) -> int:
     return number
 
 
-def _tokenize(tokenizer: Tokenizer, texts: Sequence[str]) -> Tensor:
+def _tokenize(tokenizer: Any, length: int, padding: int, texts: Sequence[str]) -> Tensor:
+    """Return [texts, length] token numbers. A text that is cut keeps its end token."""
     # Both were trained on lower case, which SigLIP 2's tokenizer leaves to its caller.
-    return torch.tensor([tokenizer.encode(text.lower()).ids for text in texts])
+    rows = [list(tokenizer.encode(text.lower()).ids) for text in texts]
+    rows = [row[:-1][: length - 1] + row[-1:] for row in rows]
+    return torch.tensor([row + [padding] * (length - len(row)) for row in rows])

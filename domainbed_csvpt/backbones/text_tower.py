@@ -32,6 +32,9 @@ class TextTower:
         empty, one = tokenizer(["", _PLACEHOLDER])
         self._padding = int(empty[-1])
         self._first_word = int((empty != one).nonzero()[0])
+        # A text that was cut has no padding at this position. SigLIP pads with its end token,
+        # which a cut text has too, so there the position before the last one is looked at.
+        self._last = -2 if empty[self._first_word] == self._padding else -1
 
     def to(self, device: torch.device) -> "TextTower":
         self._model.to(device)
@@ -41,7 +44,7 @@ class TextTower:
         """[texts, tokens], with room for `context` vectors before each text."""
         tokens = self._tokenizer([f"{_PLACEHOLDER} " * context + text for text in texts])
         for text, row in zip(texts, tokens, strict=True):
-            if row[-1] != self._padding:  # the tokenizer has cut it, or nearly
+            if row[self._last] != self._padding:
                 after = f" after {context} context vectors" if context else ""
                 raise InputError(
                     f"{text!r} is too long for the text tower's {len(row)} tokens{after}"

@@ -26,7 +26,7 @@ from . import (
     resume,
     sweep,
 )
-from .options import Command
+from .options import Command, checking_paths
 
 # It is click's up to typer 0.25, and then typer's own, under several names.
 _USAGE_ERROR: Any = next(c for c in typer.BadParameter.__mro__ if c.__name__ == "UsageError")
@@ -37,7 +37,7 @@ for _command in (
     *(export.export, federate.federate, distance.distance),
     *(explain.explain, sweep.sweep, report.report, resume.resume),
 ):
-    app.command(cls=Command)(_command)
+    app.command(cls=Command)(checking_paths(_command))
 app.command(context_settings={"allow_extra_args": True, "allow_interspersed_args": False})(
     flower.flower
 )

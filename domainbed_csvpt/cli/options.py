@@ -1,6 +1,8 @@
 """The arguments that several commands take."""
 
 import re
+from collections.abc import Callable, Sequence
+from functools import wraps
 from itertools import pairwise, takewhile
 from pathlib import Path
 from typing import Annotated, Any
@@ -36,44 +38,64 @@ TestDomains = Annotated[
 
 
 class Command(TyperCommand):
-    """What typer's annotations can't say."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        for option in self.params:
-            if option.metavar == "A B":
-                option.nargs = 2
+    """A command that reads `--option A B`, and refuses two values for an option that takes one."""
 
     def parse_args(self, context: Any, args: list[str]) -> list[str]:
-        """Of an option that is given twice, the parser would keep the last without a word."""
-        words = [*takewhile(lambda word: word != "--", args), ""]
+        words = list(takewhile(lambda word: word != "--", args))
+        rest = args[len(words) :]
         for option in self.params:
-            if option.multiple or getattr(option, "is_flag", True):
-                continue
-            values = {after for word, after in pairwise(words) if word in option.opts}
-            values |= {
-                w.partition("=")[2]
-                for w in words
-                if "=" in w and w.partition("=")[0] in option.opts
-            }
-            if len(values) > 1:
-                raise InputError(
-                    f"{option.opts[0]} takes one value, not {' and '.join(sorted(values))}"
-                )
-        return super().parse_args(context, args)
+            if option.metavar == "A B":
+                words = _split_pairs(words, option.opts[0])
+            elif not (option.multiple or getattr(option, "is_flag", True)):
+                _refuse_two_values(words, option.opts)
+        return super().parse_args(context, words + rest)
 
-    def invoke(self, context: Any) -> Any:
-        for option in self.params:
-            value = context.params.get(option.name)
-            if option.type.name == "path" and value:
-                for path in value if isinstance(value, list | tuple) else [value]:
-                    refuse_link_loop(path)
-        return super().invoke(context)
+    def get_help(self, context: Any) -> str:
+        # typer 0.20 escapes "[required]" for rich, even when rich does not print the help.
+        return super().get_help(context).replace("\\[", "[")
+
+
+def _split_pairs(words: list[str], flag: str) -> list[str]:
+    """Rewrite `FLAG A B` as `FLAG A FLAG B`, because typer has no option for a list of pairs."""
+    result, remaining = [], iter(words)
+    for word in remaining:
+        name, equals, first = word.partition("=")
+        if name != flag:
+            result.append(word)
+            continue
+        pair = first if equals else next(remaining, "-"), next(remaining, "-")
+        if any(value.startswith("-") for value in pair):
+            raise InputError(f"{flag} takes two values, as in {flag} A B")
+        result += [flag, pair[0], flag, pair[1]]
+    return result
+
+
+def _refuse_two_values(words: list[str], flags: Sequence[str]) -> None:
+    """Raise if the option has two different values. The parser would silently keep the last."""
+    values = {after for word, after in pairwise([*words, ""]) if word in flags}
+    values |= {w.partition("=")[2] for w in words if "=" in w and w.partition("=")[0] in flags}
+    if len(values) > 1:
+        raise InputError(f"{flags[0]} takes one value, not {' and '.join(sorted(values))}")
+
+
+def checking_paths(command: Callable[..., None]) -> Callable[..., None]:
+    """Wrap a command, so that it first refuses any path that is a link to itself."""
+
+    @wraps(command)
+    def checked(**arguments: Any) -> None:
+        for value in arguments.values():
+            for item in value if isinstance(value, list) else [value]:
+                if isinstance(item, Path):
+                    refuse_link_loop(item)
+        command(**arguments)
+
+    return checked
 
 
 def assigned(
     assignments: list[str] | None, flag: str = "--set", form: str = "KEY=VALUE, such as lr=3e-4"
 ) -> dict[str, str]:
+    """Parse the KEY=VALUE words of one option into a dictionary."""
     values: dict[str, str] = {}
     for assignment in assignments or []:
         key, equals, value = (part.strip() for part in assignment.partition("="))
@@ -85,6 +107,6 @@ def assigned(
 
 
 def named_columns(text: str | None) -> dict[str, str]:
-    """A comma ends a name only before the next role."""
+    """Parse `--columns`. A comma is part of a name, unless the next role follows it."""
     parts = re.split(r",(?=[^,=]*=)", text) if text else None
     return assigned(parts, "--columns", "ROLE=NAME, such as label=species")

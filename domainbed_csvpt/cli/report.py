@@ -1,7 +1,7 @@
 """`csvpt report`."""
 
 from pathlib import Path
-from typing import Annotated, cast
+from typing import Annotated
 
 from typer import Argument, Option
 
@@ -47,7 +47,8 @@ def report(
     from ..report.output import print_report
 
     form = "json" if json else form
-    pairs = cast(list[tuple[str, str]], compare or [])  # `Command` reads its values two at a time
+    names = compare or []  # `Command` has made sure that they come in pairs
+    pairs = list(zip(names[::2], names[1::2], strict=True))
     print_report(
         sweeps,
         form,
