@@ -3,6 +3,9 @@
 fixtures/format-1 was written at 6f8b9cf. `sweep` has two like jobs, one finished and one stopped
 after step 2 of 6. `runs` has each of its `commands.json` finished, and killed in mid-course. `grid`
 is `grid.toml` killed in its second job, and `grid-records.json` what it gave when left alone.
+
+`runs-98c3f22` was written at 98c3f22, with its absolute paths made relative. It has each of its
+`commands.json` finished, all but `LogisticProbe` also killed, and `CSVPTFast` exported.
 """
 
 import json
@@ -92,3 +95,50 @@ def test_a_format_1_sweep_ends_as_it_would_have(command, csvpt, in_process):
         name = "{algorithm} {hparams_seed}".format(**records[0]["args"])
         assert_same_records(records, expected.pop(name))
     assert not expected and "Left out" not in csvpt("report", "grid").out
+
+
+SECOND = Path("runs-98c3f22")
+
+
+def second_command(name):
+    return json.loads((SECOND / "commands.json").read_text())[name].split()
+
+
+def assert_same_logits(run, name, tolerance):
+    model, expected = load(run), load_file(SECOND / "logits.safetensors")
+    logits = model(expected[f"images{model.image_size}"])
+    torch.testing.assert_close(logits, expected[name], atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["auto", "CSVPT", "CSVPTFast", "LogisticProbe"])
+def test_a_finished_run_of_98c3f22_gives_its_logits_and_counts_as_done(name, csvpt):
+    run = SECOND / name / "finished"
+    before = {path: path.read_bytes() for path in run.iterdir()}
+    assert_same_logits(run, name, 1e-4)
+    assert f"The model is in {run}" in csvpt(*second_command(name), "--out", run).out
+    assert {path: path.read_bytes() for path in before} == before
+    assert "trained on art, cartoon, sketch" in csvpt("evaluate", run, "data/PACS").err
+
+
+@pytest.mark.parametrize("name", ["CSVPT", "CSVPTFast"])
+def test_a_killed_run_of_98c3f22_ends_as_the_finished_one(name, csvpt):
+    killed = SECOND / name / "killed"
+    before = read_records(killed)
+    csvpt(*second_command(name), "--out", killed)
+    assert 0 < len(before) < len(read_records(killed))
+    assert read_records(killed)[: len(before)] == before
+    assert_same_records(read_records(killed), read_records(SECOND / name / "finished"))
+    assert_same_logits(killed, name, 1e-3)
+
+
+def test_a_killed_auto_of_98c3f22_is_finished_by_the_same_command(csvpt):
+    """What `auto` tries depends on the clock, so its model need not be the finished run's."""
+    killed = SECOND / "auto" / "killed"
+    csvpt(*second_command("auto"), "--out", killed)
+    assert load(killed).classes == CLASSES and (killed / "done").exists()
+    assert json.loads((killed / "auto.json").read_text())["test"]["photo"]["accuracy"] > 0.6
+
+
+def test_a_folder_exported_at_98c3f22_opens_without_the_published_weights():
+    shutil.rmtree("weights")
+    assert_same_logits(SECOND / "exported", "CSVPTFast", 1e-4)
