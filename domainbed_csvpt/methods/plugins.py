@@ -1,6 +1,7 @@
 """Imports users' own methods: the files in CSVPT_METHODS, and installed packages' entry points."""
 
 import hashlib
+import inspect
 import os
 import sys
 import traceback
@@ -15,6 +16,7 @@ from typing import Any
 
 from ..checkout import make_importable
 from ..errors import InputError, describe
+from .source_code import syntax_trees
 
 VARIABLE = "CSVPT_METHODS"
 GROUP = "domainbed_csvpt.methods"
@@ -22,7 +24,7 @@ HOW_TO_ADD = f"a method of your own must be installed, or its file named in {VAR
 
 
 def listed_files() -> tuple[str, ...]:
-    """This makes the variable's paths absolute, since jobs start from other folders."""
+    """Return the files that the variable names, and make its paths absolute for the jobs."""
     files = []
     for part in os.environ.get(VARIABLE, "").split(os.pathsep):
         names = [part] if os.path.isfile(part) else part.replace("\n", ",").split(",")
@@ -33,7 +35,7 @@ def listed_files() -> tuple[str, ...]:
 
 
 def imported(files: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
-    """Each module, or the class that an entry point names, and what to call it in a message."""
+    """Yield the origin of each file or entry point, and the module or class that it loads."""
     loaders: dict[str, Callable[[], Any]] = {
         f"the entry point {point.name} = {point.value}": point.load for point in _installed()
     }
@@ -44,6 +46,7 @@ def imported(files: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
     for origin, load in loaders.items():
         try:
             found = load()
+            syntax_trees(inspect.getmodule(found))  # now, before the file can be edited
         except (Exception, SystemExit) as error:
             frames = traceback.extract_tb(error.__traceback__)
             lines = [f", line {frame.lineno}" for frame in frames if frame.filename == origin]
@@ -59,8 +62,9 @@ def _installed() -> EntryPoints:
 def _import_file(path: Path) -> ModuleType:
     name = f"csvpt_methods_{hashlib.sha256(os.fsencode(path)).hexdigest()[:12]}"
     spec = spec_from_file_location(name, path)
-    if spec is None or spec.loader is None or not path.is_file():
-        raise InputError(f"{VARIABLE} names it, but it is no .py file")
+    if spec is None or not path.is_file():
+        raise InputError(f"{VARIABLE} names it, but it is not a .py file")
     sys.modules[name] = module = module_from_spec(spec)
-    spec.loader.exec_module(module)
+    # Python's cached bytecode can miss an edit that is made within the same second.
+    exec(compile(path.read_bytes(), path, "exec"), vars(module))
     return module

@@ -1,6 +1,5 @@
 """Reads every run under a folder, and says of each that does not count why not."""
 
-import json
 import math
 import os
 from collections import defaultdict
@@ -10,28 +9,11 @@ from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
-
 from ..config import DOMAINS_KEY
 from ..data.listing import check_depth
 from ..errors import InputError
-from ..runs.folder import AUTO, DONE, RECORDS, Record
-from ..runs.records import STOPPED_KEY
+from ..runs.folder import AUTO, DONE, RECORDS, STOPPED_KEY, Record, RunFolder
 from ..sweep.jobs import Job, is_job
-
-
-class _Args(BaseModel, strict=True):
-    dataset: str
-    algorithm: str
-    test_envs: list[int]
-    hparams_seed: int
-    trial_seed: int
-
-
-class _Record(BaseModel, strict=True):
-    step: int
-    args: _Args
-    hparams: dict[str, Any]
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,16 +111,7 @@ def _with_roles(runs: Sequence[Run]) -> Iterator[Run]:
 def _read(folder: Path) -> Run:
     if (folder / AUTO).exists():
         raise _Unusable("another protocol: csvpt auto made it, and its card has its scores")
-    path, records, broken = folder / RECORDS, [], None
-    for number, line in enumerate(path.read_bytes().splitlines() if path.exists() else [], 1):
-        try:
-            if line.strip():
-                _Record.model_validate(record := json.loads(line))
-                records.append(record)
-        except ValidationError:
-            broken = f"damaged: line {number} of {RECORDS} is no DomainBed record"
-        except ValueError:
-            broken = f"half-written: line {number} of {RECORDS} is incomplete"
+    records, broken = RunFolder(folder).scan_records()
     if not (folder / DONE).exists():
         stopped = f"unfinished at step {records[-1]['step']}" if records else "not begun"
         cause = _Unusable(_failure(folder) or broken or stopped)

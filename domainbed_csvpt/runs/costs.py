@@ -1,4 +1,4 @@
-"""What a run took, and the libraries that it ran on: run.json."""
+"""Writes and reads run.json: a run's time, memory, device and library versions."""
 
 import json
 import platform
@@ -19,7 +19,7 @@ _LIBRARIES = ("torch", "torchvision", "timm", "open_clip_torch", "numpy", "pillo
 
 
 class Meter:
-    """Counts from now on, on top of what `earlier` processes had counted."""
+    """Measures time and memory from now on, and adds what `earlier` processes measured."""
 
     def __init__(self, earlier: dict[str, Any] | None = None) -> None:
         self._earlier, self._began = earlier or {}, time.perf_counter()
@@ -51,7 +51,7 @@ def write_costs(folder: Path, costs: dict[str, Any]) -> None:
 
 
 def read_costs(folder: Path) -> dict[str, Any]:
-    """Empty for a folder that has none."""
+    """Return the content of run.json, or an empty dictionary if it is missing or unreadable."""
     with suppress(OSError, ValueError, TypeError):
         return dict(json.loads((folder / COSTS).read_bytes()))
     return {}

@@ -1,4 +1,4 @@
-"""The files of one run."""
+"""Reads and writes the files of one run."""
 
 import io
 import json
@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from filelock import FileLock, Timeout
+from pydantic import BaseModel, ValidationError
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
@@ -30,9 +31,23 @@ BACKBONE = "backbone"  # a folder, in an exported run
 AUTO = "auto.json"
 CARD = "card.html"
 STOPPED_KEY = "stopped_early"  # in the last record, with the reason
-HALVED = ".halved"  # asks the job to end where it is
+HALVED = ".halved"  # asks the job to end at its last checkpoint
 
 Record = dict[str, Any]
+
+
+class _Args(BaseModel, strict=True):
+    dataset: str
+    algorithm: str
+    test_envs: list[int]
+    hparams_seed: int
+    trial_seed: int
+
+
+class _Record(BaseModel, strict=True):
+    step: int
+    args: _Args
+    hparams: dict[str, Any]
 
 
 class Busy(InputError):
@@ -57,7 +72,7 @@ class RunFolder:
 
     @contextmanager
     def claimed(self, *, wait: bool = False) -> Iterator[None]:
-        """Be the folder's only writer. The system lifts the lock however its holder ends."""
+        """Lock the folder against other writers. The lock ends with the process at the latest."""
         self.path.mkdir(parents=True, exist_ok=True)
         try:
             held = FileLock(self.path / ".lock").acquire(timeout=-1 if wait else 0)
@@ -67,23 +82,34 @@ class RunFolder:
             yield
 
     def refuse_foreign(self) -> None:
+        """Raise if a folder with no checkpoint holds results that a new run would overwrite."""
         if self.has_checkpoint:
-            return  # whose it is, is checked when it is read
+            return  # the checkpoint is compared with the new run when it is read
         for name in (RECORDS, TENSORS, DESCRIPTION, STOCK_MODEL):
             if (self.path / name).exists():
                 raise InputError(
                     f"{self.path} already holds another run's {name}: choose a new folder"
                 )
 
+    def scan_records(self) -> tuple[list[Record], str | None]:
+        """Return the readable records, and what is wrong with the file's other lines, if any."""
+        path, records, problem = self.path / RECORDS, [], None
+        for number, line in enumerate(path.read_bytes().splitlines() if path.exists() else [], 1):
+            try:
+                if line.strip():
+                    _Record.model_validate(record := json.loads(line))
+                    records.append(record)
+            except ValidationError:
+                problem = f"damaged: line {number} of {RECORDS} is no DomainBed record"
+            except ValueError:
+                problem = f"half-written: line {number} of {RECORDS} is incomplete"
+        return records, problem
+
     def read_records(self) -> list[Record]:
-        try:
-            records = [json.loads(line) for line in (self.path / RECORDS).read_bytes().splitlines()]
-        except (FileNotFoundError, ValueError) as error:
-            raise self.damaged(RECORDS, "it is missing or unreadable") from error
-        if not all(
-            isinstance(r, dict) and r.keys() >= {"step", "args", "hparams"} for r in records
-        ):
-            raise self.damaged(RECORDS, "a line is no record")
+        """Return the records. Raise if there are none, or if a line is unreadable."""
+        records, problem = self.scan_records()
+        if problem or not records:
+            raise self.damaged(RECORDS, "a line is unreadable" if problem else "it has no records")
         return records
 
     def damaged(self, name: str, cause: str) -> InputError:
@@ -95,7 +121,7 @@ class RunFolder:
         return f"restore it, or delete {held} from that folder and train it again"
 
     def read_tensors(self) -> dict[str, Tensor]:
-        """A file that another tool wrote has no checksum, and is taken as it is."""
+        """Return the model's tensors. Their checksum is verified if the file has one."""
         try:
             with safe_open(self.path / TENSORS, "pt") as file:
                 tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
@@ -129,7 +155,7 @@ class RunFolder:
         self.write_torch_file(CHECKPOINT, {"format": FORMAT, **checkpoint})
 
     def write_torch_file(self, name: str, content: dict[str, Any]) -> None:
-        # Through memory, because torch.save hides a full disk behind an error of its own.
+        # torch.save reports a full disk with an unclear error, so it writes to memory first.
         buffer = io.BytesIO()
         torch.save(content, buffer)
         write_whole(self.path / name, buffer.getbuffer())
@@ -152,7 +178,7 @@ def read_torch_file(path: Path) -> dict[str, Any]:
         content = torch.load(path, map_location="cpu", weights_only=True)
     except MemoryError:
         raise
-    except Exception as error:  # which type depends on where the damage lies
+    except Exception as error:  # the type depends on which part of the file is damaged
         raise InputError(f"{path} is damaged, or holds more than tensors and values") from error
     if not isinstance(content, dict):
         raise InputError(f"{path} was not written by DomainBed or domainbed-csvpt")

@@ -1,16 +1,14 @@
-"""Tells a damaged run from a sound one, and says how to train it again."""
+"""Checks that a finished run folder is complete."""
 
 import json
-from pathlib import Path
 
 from ..config import ALGORITHM_KEY
 from .folder import DESCRIPTION, RECORDS, STOPPED_KEY, Record, RunFolder
 
 
 def finished_records(run: RunFolder) -> list[Record]:
-    """Of a folder that says it is done, once all that it should hold is found to be there."""
-    if not (records := run.read_records()):
-        raise run.damaged(RECORDS, "it is empty")
+    """Return the records of a run that is marked as done. Raise if a file is damaged."""
+    records = run.read_records()
     args, last = records[-1]["args"], records[-1]
     if (
         last["step"] + 1 < (args.get("steps") or args.get("rounds") or 0)
@@ -24,7 +22,7 @@ def finished_records(run: RunFolder) -> list[Record]:
 
 def _check_model(run: RunFolder) -> None:
     try:
-        json.loads(Path(run.path, DESCRIPTION).read_bytes())["classes"]
+        json.loads((run.path / DESCRIPTION).read_bytes())["classes"]
     except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
         raise run.damaged(DESCRIPTION, "it is missing or unreadable") from error
     run.read_tensors()

@@ -1,43 +1,39 @@
-"""A run's records: which is the best, and whether a stored run is the one that is asked for."""
+"""Keeps a run's records and checkpoint, and selects its best checkpoint."""
 
 import json
 import math
 import re
 from collections.abc import Collection, Iterable, Mapping
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from safetensors.torch import save
 from torch import Tensor
 
-from ..config import DOMAINS_KEY, REVISION_KEY
 from ..errors import InputError
 from ..files import write_whole
 from ..methods.base import Method
-from ..methods.registry import all_methods
-from ..methods.settings import configure, kept_defaults
 from .costs import Meter, write_costs
 from .folder import CHECKPOINT, STOPPED_KEY, Record, RunFolder
-from .integrity import finished_records
+from .identity import SIZES_KEY, check_equal, check_same_run
+from .identity import as_begun as as_begun
+from .identity import check_same_images as check_same_images
+from .identity import is_finished as is_finished
 from .predictions import PREDICTIONS, Predictions, flattened
-
-# Folders may move, the backbone's too: the weights' fingerprint is compared instead.
-_FREE = {"output_dir", "data_dir", "backbone", "pinned", "asked_envs", DOMAINS_KEY, REVISION_KEY}
 
 
 def validation_accuracy(record: Record) -> float:
-    """The mean over the source domains' `out` splits."""
+    """Return the mean accuracy over the source domains' `out` splits."""
     tests = record["args"]["test_envs"]
-    # A real client that was away at a checkpoint has no score there.
+    # A Flower client that was offline at a checkpoint has no score there.
     scored = sorted(int(key[3:-8]) for key in record if re.fullmatch(r"env\d+_out_acc", key))
     return float(np.mean([record[f"env{i}_out_acc"] for i in scored if i not in tests]))
 
 
 def select(records: Iterable[Record]) -> Record:
-    """Training-domain selection. Of equals the first is taken, as in DomainBed.
+    """Return the record with the best validation accuracy. The first wins a tie, as in DomainBed.
 
-    Of a run that holds no images out, the last is taken.
+    If the run has no validation images, return the last record.
     """
     return max(records, key=lambda r: r["step"] if _holds_none_out(r) else validation_accuracy(r))
 
@@ -47,7 +43,7 @@ def _holds_none_out(record: Record) -> bool:
 
 
 class History:
-    """The records so far, and the best one's tensors. `header` is each one's args and hparams."""
+    """Holds the records so far and the best one's tensors. `header` is their args and hparams."""
 
     def __init__(self, run: RunFolder, header: Record) -> None:
         self.run, self.header = run, json.loads(json.dumps(header))  # before any step changes it
@@ -57,10 +53,12 @@ class History:
         self._meter = Meter()
 
     def add(self, measures: Record, tensors: Mapping[str, Tensor]) -> Record:
-        """A measure may be `Predictions`, whose accuracy is then recorded."""
+        """Add a record and return it. A measure that is `Predictions` is recorded as accuracy."""
         scored = {key: found for key, found in measures.items() if isinstance(found, Predictions)}
         accuracies = {key: found.accuracy() for key, found in scored.items()}
         self.records.append(record := measures | accuracies | self.header)
+        if sizes := [len(p.labels) for key, p in scored.items() if key.endswith("_out_acc")]:
+            record["args"] = record["args"] | {SIZES_KEY: sizes}
         if select(self.records) is record:
             self.best = {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
             self.predictions = flattened(scored)
@@ -80,21 +78,19 @@ class History:
 
     def save(self, state: dict[str, Any]) -> None:
         own = {"predictions": self.predictions, "costs": self._meter.read()}
-        # The checkpoint comes first and holds the records, so the two can't fall out of step.
+        # The checkpoint is written first and holds the records, so the two always agree.
         self.run.write_checkpoint({"records": self.records, "best": self.best, **own, **state})
         self.run.write_records(self.records)
 
     def resume(self, entries: Collection[str]) -> dict[str, Any] | None:
-        """The last `state` that was saved, which must have exactly these entries."""
+        """Return the last saved `state`, if any. Raise unless it has exactly these entries."""
         if (state := self.run.read_checkpoint()) is None:
             return None
-        if earlier := state.get("header") or next(iter(state.get("records", ())), None):
+        if earlier := state.get("header") or next(reversed(state.get("records", ())), None):
             check_same_run(earlier, self.header, self.run)
         # Older checkpoints lack these two.
-        self.predictions, self._meter = (
-            state.pop("predictions", {}),
-            Meter(state.pop("costs", None)),
-        )
+        self.predictions = state.pop("predictions", {})
+        self._meter = Meter(state.pop("costs", None))
         check_entries(state.keys() - {"format"}, {"records", "best", *entries}, CHECKPOINT)
         self.records, self.best = state["records"], state["best"]
         self.run.write_records(self.records)
@@ -117,7 +113,7 @@ class History:
 
 
 def check_entries(found: Collection[str], expected: Collection[str], where: str) -> None:
-    """Or a counter that was renamed would start again from zero."""
+    """Raise if the checkpoint's keys differ from the expected ones."""
     for verb, names in (("lacks", {*expected} - {*found}), ("has", {*found} - {*expected})):
         if names:
             raise InputError(
@@ -127,51 +123,5 @@ def check_entries(found: Collection[str], expected: Collection[str], where: str)
             )
 
 
-def refuse_unlike(there: Mapping[str, Any], here: Mapping[str, Any], what: str, mend: str) -> None:
-    for key in sorted({*there, *here}):
-        if there.get(key) != here.get(key):
-            values = [
-                "unset" if side.get(key) is None else repr(side[key]) for side in (there, here)
-            ]
-            raise InputError(f"{what} ({key} is {values[0]} there and {values[1]} here): {mend}")
-
-
-def as_begun(algorithm: str, given: Mapping[str, Any], run: RunFolder) -> dict[str, Any]:
-    """`given`, over the defaults that have changed since `run` was begun."""
-    if kept_defaults(algorithm, {}):
-        with suppress(InputError, OSError, LookupError):  # it is new, or is refused later
-            state = {} if run.is_done else run.read_checkpoint() or {}
-            first = (state.get("records") or [state.get("header")])[0] or run.read_records()[0]
-            return kept_defaults(algorithm, first["hparams"]) | dict(given)
-    return dict(given)
-
-
-def check_same_run(record: Record, header: Record, run: RunFolder) -> None:
-    """Refuse to go on with a run that was begun otherwise."""
-    # For settings that are newer than the run.
-    method = all_methods().get(header["args"]["algorithm"], Method)
-    defaults = configure(method, {}).recorded()
-    there, here = (
-        {k: v for k, v in (defaults | r["args"] | r["hparams"]).items() if k not in _FREE}
-        for r in (record, header)
-    )
-    before, now = (side.pop("data_digest", None) for side in (there, here))
-    refuse_unlike(there, here, f"{run.path} holds another run", "choose a new folder")
-    check_same_images(before, now, run)
-
-
-def is_finished(run: RunFolder, header: Record) -> bool:
-    """Also refuses a folder that holds what another run left."""
-    if run.is_done:
-        check_same_run(finished_records(run)[0], header, run)
-    else:
-        run.refuse_foreign()
-    return run.is_done
-
-
-def check_same_images(before: object, now: object, run: RunFolder) -> None:
-    if before != now:
-        raise InputError(
-            f"the images have changed since the run in {run.path} began: "
-            "put them back, or start again in a new folder"
-        )
+def refuse_unlike(there: Mapping[str, Any], here: Mapping[str, Any], what: str, fix: str) -> None:
+    check_equal(there, here, problem=what, remedy=fix)

@@ -1,0 +1,142 @@
+"""Decides whether a stored run is the run that is asked for.
+
+A run is defined by its arguments and settings, and by its identity: the images, the class and
+domain names, the backbone and the source code of a user's method. Older runs did not record all
+of these, so each is compared only where both sides have it.
+"""
+
+import hashlib
+import json
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+from unicodedata import normalize
+
+from ..config import CLASSES_KEY, DOMAINS_KEY, FINGERPRINT_KEY, REVISION_KEY
+from ..data.cache import ImageCache
+from ..data.domains import Domain
+from ..errors import InputError
+from ..methods.base import Method
+from ..methods.registry import all_methods, origins, registered
+from ..methods.settings import configure, kept_defaults
+from ..methods.source_code import source_digest
+from .folder import Record, RunFolder
+from .integrity import finished_records
+
+FILES_KEY = "data_digest"  # in `args`: a digest of the files' names, labels and sizes
+IMAGES_KEY = "images_digest"  # in `args`: a digest of the files' bytes and labels
+SIZES_KEY = "validation_sizes"  # in `args`: the number of images in each domain's `out` split
+CODE_KEY = "csvpt_source"  # in `hparams`: a digest of the source code of a user's method
+BACKBONE_KEY = "backbone_digest"  # in `hparams`: a digest of its weights and configuration
+
+_IDENTITY = {
+    CLASSES_KEY: "the class names have",
+    DOMAINS_KEY: "the domain names have",
+    FILES_KEY: "the images have",
+    IMAGES_KEY: "the images have",
+    FINGERPRINT_KEY: "the backbone's weights have",
+    BACKBONE_KEY: "the backbone has",
+    CODE_KEY: "the method's source code has",
+}
+# Folders may move, also the backbone's. The other keys change no result.
+_NOT_COMPARED = {
+    *("output_dir", "data_dir", "backbone"),
+    *("pinned", "asked_envs", REVISION_KEY, SIZES_KEY),
+}
+
+
+def images_digest(domains: Sequence[Domain]) -> str:
+    """Return a digest of the images' bytes and labels. The cache remembers each file's SHA-256."""
+    cache, total = ImageCache.from_environment(), hashlib.sha256()
+    for domain in domains:
+        files = cache.digests(domain).tobytes()
+        total.update(hashlib.sha256(files + domain.labels.tobytes()).digest())
+    return total.hexdigest()[:32]
+
+
+def listing_digest(domains: Sequence[Domain]) -> str:
+    """Return a digest of the relative paths, labels and groups. No file is opened or examined."""
+    total = hashlib.sha256()
+    for domain in domains:
+        paths = [path.removeprefix(domain.root) for path in domain.paths]
+        groups = [domain.groups.get(path, "") for path in domain.paths] if domain.groups else []
+        listing = os.fsencode("\0".join([*paths, *groups]))
+        total.update(hashlib.sha256(listing + domain.labels.tobytes()).digest())
+    return total.hexdigest()[:32]
+
+
+def method_identity(algorithm: str) -> dict[str, str]:
+    """Return what a run records of a user's method. For any other algorithm it is empty."""
+    kind = registered().get(algorithm)
+    return {CODE_KEY: source_digest(kind, origins)} if kind in origins else {}
+
+
+def recorded_values(record: Record) -> dict[str, Any]:
+    """Return a record's `args` and `hparams` as one dictionary."""
+    return record["args"] | record["hparams"]
+
+
+def check_same(stored: Mapping[str, Any], asked: Mapping[str, Any], folder: Path) -> None:
+    """Raise unless the settings and the identity that `folder` stores are those asked for."""
+    skipped = _NOT_COMPARED | _IDENTITY.keys()
+    settings = ({k: v for k, v in side.items() if k not in skipped} for side in (stored, asked))
+    check_equal(*settings, problem=f"{folder} holds another run", remedy="choose a new folder")
+    check_identity(stored, asked, folder)
+
+
+def check_identity(stored: Mapping[str, Any], asked: Mapping[str, Any], folder: Path) -> None:
+    """Raise if the images, names, backbone or source code differ from what `folder` stores."""
+    for key, subject in _IDENTITY.items():
+        if key in stored and key in asked and comparable(stored[key]) != comparable(asked[key]):
+            raise InputError(
+                f"{subject} changed since the run in {folder} began: "
+                "undo the change, or start again in a new folder"
+            )
+
+
+def comparable(value: object) -> str:
+    """Return `value` as text that is the same for both Unicode spellings of an accent."""
+    return normalize("NFC", json.dumps(value, ensure_ascii=False))
+
+
+def check_equal(
+    stored: Mapping[str, Any], asked: Mapping[str, Any], *, problem: str, remedy: str
+) -> None:
+    """Raise an error that names the first key whose two values differ."""
+    for key in sorted({*stored, *asked}):
+        if (values := [stored.get(key), asked.get(key)])[0] != values[1]:
+            there, here = ("unset" if value is None else repr(value) for value in values)
+            raise InputError(f"{problem} ({key} is {there} there and {here} here): {remedy}")
+
+
+def check_same_run(record: Record, header: Record, run: RunFolder) -> None:
+    """Raise unless `record` is of the run that `header` describes."""
+    # A setting that is newer than the stored run had its default there.
+    defaults = configure(all_methods().get(header["args"]["algorithm"], Method), {}).recorded()
+    check_same(defaults | recorded_values(record), defaults | recorded_values(header), run.path)
+
+
+def check_same_images(before: str, now: str, run: RunFolder) -> None:
+    """Raise if two digests of the files' names, labels and sizes differ."""
+    check_identity({FILES_KEY: before}, {FILES_KEY: now}, run.path)
+
+
+def is_finished(run: RunFolder, header: Record) -> bool:
+    """Return whether the run is done. Raise if the folder holds another run's files."""
+    if run.is_done:
+        check_same_run(finished_records(run)[-1], header, run)
+    else:
+        run.refuse_foreign()
+    return run.is_done
+
+
+def as_begun(algorithm: str, given: Mapping[str, Any], run: RunFolder) -> dict[str, Any]:
+    """Return `given`, with the old value of each default that has changed since `run` began."""
+    if kept_defaults(algorithm, {}):
+        with suppress(InputError, OSError, LookupError):  # the run is new, or is refused later
+            state = {} if run.is_done else run.read_checkpoint() or {}
+            first = (state.get("records") or [state.get("header")])[0] or run.read_records()[0]
+            return kept_defaults(algorithm, first["hparams"]) | dict(given)
+    return dict(given)
