@@ -29,7 +29,7 @@ def index_and_cache(data: Path, cache: Path) -> None:
     for domain in domains:
         assert domain.signature
     indexed = time.perf_counter()
-    assert all(rows is not None for rows in ImageCache(cache, 10**10).open(domains, 56))
+    assert all(rows is not None for rows in ImageCache(cache, 10**10).fill(domains, 56))
     cached, count = time.perf_counter(), sum(len(domain.paths) for domain in domains)
     print(
         f"{count} images: indexing {indexed - began:.2f} s, caching {cached - indexed:.1f} s, "

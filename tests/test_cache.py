@@ -26,7 +26,9 @@ def decoded(monkeypatch):
 
 
 def open_cache(folder, data, limit=10**9, size=16):
-    return ImageCache(folder, limit).open(read_domains(data)[0], size)
+    domains = read_domains(data)[0]
+    paths = ImageCache(folder, limit).fill(domains, size)
+    return [path and cache.mapped(path, d, size) for path, d in zip(paths, domains, strict=True)]
 
 
 def used(folder):
@@ -89,3 +91,18 @@ def test_a_bound_that_is_no_number_is_refused(bound, monkeypatch):
     monkeypatch.setenv("CSVPT_CACHE_GB", bound)
     with pytest.raises(InputError, match="CSVPT_CACHE_GB"):
         ImageCache.from_environment()
+
+
+def test_pixels_of_files_that_changed_while_they_were_read_are_not_kept(own_data, tmp_path):
+    domains = read_domains(own_data)[0]
+    assert domains[0].signature
+    Image.new("RGB", (8, 8)).save(domains[0].paths[0])
+    assert ImageCache(tmp_path / "cache", 10**9).fill(domains[:1], 16) == [None]
+
+
+def test_with_the_cache_off_no_folder_is_made(data, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("CSVPT_CACHE", "off")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert len(ImageCache.from_environment().digests(read_domains(data)[0][0])) == 30
+    assert os.listdir() == []

@@ -14,6 +14,7 @@ from support import (
     make_job,
     needs_domainbed,
     new_method,
+    randomise,
     read_records,
     save_clip,
     stock_train,
@@ -24,7 +25,8 @@ from domainbed_csvpt.backbones import load_backbone
 from domainbed_csvpt.config import Settings
 from domainbed_csvpt.data.feeds import BatchRequest, ImageFeed
 from domainbed_csvpt.data.folders import read_domains
-from domainbed_csvpt.training.activations import Activations
+from domainbed_csvpt.features.embedding import Embedder, embed
+from domainbed_csvpt.training.activations import ActivationFeed, Activations
 
 CPU = torch.device("cpu")
 DOMAIN_BYTES = 30 * (36 + 4 * 24)
@@ -108,12 +110,56 @@ def test_two_workers_share_one_pass(data, clip, encoded):
 
 def test_the_limit_holds_and_changes_no_result(data, clip, encoded, tmp_path, monkeypatch, capsys):
     list(ImageFeed(read_domains(data)[0], 4, CPU).batches([]))
-    monkeypatch.setenv("CSVPT_CACHE_GB", str(2.5 * DOMAIN_BYTES / 1e9))
+    monkeypatch.setenv("CSVPT_CACHE_GB", str(2.1 * DOMAIN_BYTES / 1e9))
     assert np.array_equal(features(data, clip), features(data, clip))
     assert sum(encoded) == 120 + 60 and "raise CSVPT_CACHE_GB" in capsys.readouterr().err
     list(ImageFeed(read_domains(data)[0], 4, CPU).batches([]))  # pixels evict no features
     held = [path.stat().st_size for path in (tmp_path / "cache").glob("csvpt-[ri]*")]
     assert held == [DOMAIN_BYTES] * 2
+
+
+def test_a_subset_costs_only_its_images_and_a_deadline_gives_the_first(data, clip, encoded):
+    domains, images = read_domains(data)[0], np.random.default_rng(0).permutation(120)[:20]
+    embedder = Embedder(load_backbone(clip), configured(precision="fp32"))
+    first = embedder.embed(domains, images, deadline=0)
+    assert len(first) == sum(encoded) == 8
+    subset = embedder.embed(domains, images)
+    assert sum(encoded) == 20 and subset.paths[:8] == first.paths
+    np.testing.assert_allclose(subset.x, features(data, clip)[images], atol=1e-5)
+    assert sum(encoded) == 120 and (subset.labels == images % 30 // 10).all()
+
+
+def test_prompted_models_do_not_share_rows(data, clip, encoded):
+    domains = read_domains(data)[0][:1]
+    [(x, _)] = ImageFeed(domains, 32, CPU).batches([BatchRequest([(0, np.arange(30))], False, ())])
+    for name in ("CSVPT", "CSVPTShallow", "LinearProbe"):
+        model = randomise(new_method(name, clip)).model.eval()
+        np.testing.assert_allclose(embed(model, domains).x, model.features(x).detach(), atol=1e-4)
+
+
+def test_an_image_that_is_overwritten_during_a_pass_spoils_no_row(
+    own_data, clip, encoded, tmp_path
+):
+    backup, domains = shutil.copytree(own_data, tmp_path / "backup"), read_domains(own_data)[0]
+    stored = Activations(domains, load_backbone(clip), configured(precision="fp32"), CPU)
+    assert stored.lacking() == 120  # the digests have now been taken
+    for path in domains[0].paths:
+        shutil.copyfile(domains[3].paths[-1], path)
+    stored.rows(0)
+    found = features(backup, clip)
+    shutil.rmtree(tmp_path / "cache")
+    np.testing.assert_allclose(found, features(backup, clip), atol=1e-5)
+
+
+@pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="it counts open files in /proc")
+def test_no_file_stays_open_for_a_domain(data, clip, encoded):
+    domains, backbone = read_domains(data)[0], load_backbone(clip)
+    images = ImageFeed(domains, 32, CPU)
+    stored = ActivationFeed(images, Activations(domains, backbone, Settings(), CPU, block=1))
+    before = len(os.listdir("/proc/self/fd"))
+    for feed in (images, stored):
+        list(feed.batches([BatchRequest([(i, np.arange(3)) for i in range(4)], False, (0,))]))
+    assert len(os.listdir("/proc/self/fd")) <= before
 
 
 def test_every_command_shares_them_and_none_decodes_for_the_image_cache(

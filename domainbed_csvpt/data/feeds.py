@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Protocol, TypeVar, cast
 
 import numpy as np
@@ -17,7 +18,7 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
 from ..config import AUGMENTATIONS, EVAL_BATCH_SIZE
 from ..hardware import usable_cores
 from . import augment
-from .cache import ImageCache
+from .cache import ImageCache, mapped
 from .domains import Domain, digest, sizes_of
 from .images import decode, normalise, to_floats
 from .splits import Indices
@@ -60,7 +61,7 @@ def prefetched(
 class Feed(Protocol):
     device: torch.device
     sizes: dict[str, int]  # by the domains' names, in their order
-    digest: str  # tells these data from others
+    digest: str  # identifies the data
 
     def labels(self, domain: int) -> Indices: ...
 
@@ -68,7 +69,7 @@ class Feed(Protocol):
 
 
 class ImageFeed:
-    """Image files, through the cache. Threads gather the bytes ahead, and the device augments."""
+    """Reads image files through the cache. Threads read ahead, and the device augments."""
 
     def __init__(
         self,
@@ -84,14 +85,14 @@ class ImageFeed:
         self.sizes = sizes_of(domains)
         self.digest = digest(domains)
         self._cache = ImageCache.from_environment()
-        self._cached: Sequence[Any] = () if cached else [None] * len(domains)
+        self._cached: Sequence[Path | None] = () if cached else [None] * len(domains)
 
     def labels(self, domain: int) -> Indices:
         return self.domains[domain].labels
 
     def batches(self, requests: Iterable[BatchRequest]) -> Iterator[Batch]:
-        # Only now, since a job on stored features needs no pixels.
-        self._cached = self._cached or self._cache.open(self.domains, self.size)
+        # The cache is filled only now, because a job on stored features needs no pixels.
+        self._cached = self._cached or self._cache.fill(self.domains, self.size)
         yield from map(self._finish, prefetched(self._gather, requests))
 
     def _gather(self, request: BatchRequest) -> list[Tensor]:
@@ -106,9 +107,10 @@ class ImageFeed:
         return [tensor.pin_memory() for tensor in tensors] if self._pins else tensors
 
     def _read(self, domain: int, indices: Indices, fields: Sequence[str]) -> list[Any]:
-        if (cached := self._cached[domain]) is not None:
+        files, path = self.domains[domain], self._cached[domain]
+        # It is mapped for each batch, because hundreds of domains would use up the open files.
+        if path and (cached := mapped(path, files, self.size)) is not None:
             return [cached[field][indices] for field in fields]
-        files = self.domains[domain]
         rows = [decode(files.paths[i], self.size, files, fields) for i in indices]
         return [np.stack([row[field] for row in rows]) for field in fields]
 
@@ -125,7 +127,7 @@ class ImageFeed:
 
 
 class DatasetFeed:
-    """Any other map-style datasets, one for each domain. Each applies its own transform."""
+    """Reads map-style datasets, one for each domain. Each applies its own transform."""
 
     def __init__(self, datasets: Sequence[Any], device: torch.device) -> None:
         self.datasets, self.device = datasets, device
@@ -152,7 +154,7 @@ class DatasetFeed:
             batch_size=None,
             num_workers=workers,
             persistent_workers=workers > 0,
-            generator=torch.Generator(),  # or it would draw from the algorithm's
+            generator=torch.Generator(),  # keeps the algorithm's random numbers untouched
         )
 
 

@@ -1,4 +1,4 @@
-"""An image file -> the pixels that training and evaluation read."""
+"""Turns image files into the pixels that training and evaluation read."""
 
 import math
 from collections.abc import Sequence
@@ -10,13 +10,14 @@ from PIL import Image
 from torch import Tensor
 
 from ..config import IMAGENET_MEAN, IMAGENET_STD
+from ..files import file_digest
 from .augment import CROP_AREA
 from .decoding import open_image
 from .domains import Domain
 
 
 def row_type(size: int) -> np.dtype:
-    """One decoded image.
+    """Return the NumPy type of one decoded image.
 
     `plain` is what evaluation sees. `large` is what random crops are cut from: large enough
     that the smallest square crop is not magnified. `extent` is the file's width and height.
@@ -28,7 +29,7 @@ def row_type(size: int) -> np.dtype:
 
 
 def plain_pixels(image: Image.Image, size: int) -> NDArray[np.uint8]:
-    """As DomainBed evaluates: a square, by the bilinear filter, with no crop."""
+    """Resize to a square with the bilinear filter and no crop, as DomainBed evaluates."""
     return np.asarray(image.resize((size, size), Image.Resampling.BILINEAR))
 
 
@@ -45,13 +46,24 @@ def decode(
     return row
 
 
+def decode_with_digest(
+    path: str, size: int, domain: Domain, planes: Sequence[str]
+) -> tuple[NDArray[np.void], bytes]:
+    """Return a decoded image, and the SHA-256 of the very bytes that were decoded."""
+    digest = file_digest(path)
+    while True:
+        row = decode(path, size, domain, planes)
+        if digest == (digest := file_digest(path)):
+            return row, digest
+
+
 def to_floats(pixels: Tensor) -> Tensor:
-    """Bytes, [B, H, W, 3] -> values from 0 to 1, [B, 3, H, W]."""
+    """Convert bytes of shape [B, H, W, 3] to values from 0 to 1 of shape [B, 3, H, W]."""
     return pixels.permute(0, 3, 1, 2).contiguous() / 255
 
 
 def normalise(images: Tensor) -> Tensor:
-    """To ImageNet's mean and deviation, which is what DomainBed hands its algorithms."""
+    """Normalise by ImageNet's mean and deviation, as DomainBed does for its algorithms."""
     # Channel by channel, because making a tensor of the constants would wait for the device.
     channels = zip(images.unbind(1), IMAGENET_MEAN, IMAGENET_STD, strict=True)
     return torch.stack([(channel - mean) / std for channel, mean, std in channels], dim=1)

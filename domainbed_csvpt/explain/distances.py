@@ -18,9 +18,8 @@ from ..data.reading import list_data, readable
 from ..data.splits import Indices
 from ..display import notify, text_table, visible
 from ..errors import InputError
-from ..hardware import default_device
+from ..features.embedding import embed
 from ..plots import new_figure, render
-from ..training.activations import Activations
 
 Matrix = list[list[float | None]]  # None where two domains share no class
 
@@ -65,8 +64,7 @@ def measure(data: Path, settings: Settings, dataset: str | None = None) -> Dista
         raise InputError(f"{data} has only the domain {domains[0].name}, and a distance takes two")
     backbone = load_backbone(settings.backbone, settings.image_size)
     domains, notes = readable(domains, classes, settings)
-    stored = Activations(domains, backbone, settings, default_device())
-    features = [torch.tensor(stored.rows(i)) for i in range(len(domains))]
+    features = embed(backbone, domains, settings=settings).x.split([*sizes_of(domains).values()])
     matrices = between(features, [domain.labels for domain in domains])
     about = dataset or data.resolve().name, settings.backbone, backbone.image_size
     return Distances(*about, list(sizes_of(domains)), *matrices, notes)

@@ -3,7 +3,8 @@
 import hashlib
 import math
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -16,8 +17,8 @@ from ..backbones import Backbone
 from ..config import EVAL_BATCH_SIZE, Settings
 from ..data.cache import ImageCache
 from ..data.domains import Domain
-from ..data.feeds import in_batches, prefetched
-from ..data.images import decode, normalise, to_floats
+from ..data.feeds import prefetched
+from ..data.images import decode_with_digest, normalise, to_floats
 from ..data.splits import Indices
 from ..data.store import Rows, RowStore
 from ..display import progress_bar
@@ -31,22 +32,35 @@ from .sets import FeatureSet
 _CPU_BATCH_SIZE = 8  # its activations stay in the processor's cache
 
 
-class Fetched(NamedTuple):
-    """One image, with its stored row or else its pixels."""
+class Item(NamedTuple):
+    """One row to look up or to compute."""
 
     domain: Domain
-    digest: bytes  # of the file
+    image: int
+    view: int = 0  # 0 is the plain image, and the others are augmented
+    digest: bytes | None = None  # of the file, if it is known already
+
+
+class Fetched(NamedTuple):
+    """An item with its stored row, or else with its decoded image."""
+
+    item: Item
     row: Rows | None
-    decoded: Any
+    decoded: Any = None
 
 
 class Embedder:
     """Computes the features of a backbone or of a model. Keep one for repeated calls."""
 
-    def __init__(self, source: Backbone | Classifier, settings: Settings | None = None) -> None:
+    def __init__(
+        self,
+        source: Backbone | Classifier,
+        settings: Settings | None = None,
+        device: torch.device | None = None,
+    ) -> None:
         """`settings` gives a backbone its precision. A model has its own, and its own device."""
         cache, function = ImageCache.from_environment(), ""
-        self._model, self.device = None, default_device()
+        self._model, self.device = None, device or default_device()
         if isinstance(source, Classifier):
             self._model, self.device = source, next(source.parameters()).device
             if type(source) not in (Classifier, TunedClassifier):
@@ -57,7 +71,7 @@ class Embedder:
         self._settings = Settings(reference=settings.reference).changed(
             precision=precision, compile=False
         )
-        self.backbone = source
+        self.backbone, self._augmentations = source, settings.augmentations
         self.batch_size = _CPU_BATCH_SIZE if self.device.type == "cpu" else EVAL_BATCH_SIZE
         self.function = f"{source.function_digest} {precision} {settings.reference}{function}"
         self.store = RowStore(cache, self.function, np.dtype(("<f4", (source.n_features,))))
@@ -79,54 +93,63 @@ class Embedder:
         starts = np.cumsum([0, *(len(domain.paths) for domain in domains)])
         images = np.arange(starts[-1]) if images is None else images
         domain_ids = starts.searchsorted(images, side="right") - 1
-        files = [
-            (domains[d], i) for d, i in zip(domain_ids, images - starts[domain_ids], strict=True)
-        ]
-        x, done = np.empty(len(files), self.store.row), 0
+        places = zip(domain_ids, images - starts[domain_ids], strict=True)
+        items = [Item(domains[number], image) for number, image in places]
+        x, done = np.empty(len(items), self.store.row), 0
         self.store.refresh()
-        with progress_bar(desc="Reading", total=len(files), unit="image") as bar:
-            for rows in self.rows(files):
+        with progress_bar(desc="Reading", total=len(items), unit="image") as bar:
+            for rows in self.batches(items):
                 x[done : done + len(rows)] = rows
                 done += len(rows)
                 bar.update(len(rows))
                 if time.monotonic() >= deadline:
                     break
-        labels = np.array([domain.labels[i] for domain, i in files[:done]], np.int64)
-        paths = [domain.paths[i] for domain, i in files[:done]]
+        labels = np.array([item.domain.labels[item.image] for item in items[:done]], np.int64)
+        paths = [item.domain.paths[item.image] for item in items[:done]]
         return FeatureSet(torch.from_numpy(x[:done]), labels, domain_ids[:done], None, paths)
 
-    def rows(self, files: Sequence[tuple[Domain, int]]) -> Iterator[list[Rows]]:
-        """Yield the files' rows a batch at a time, and store those that are new."""
-        batches = in_batches(np.arange(len(files)), self.batch_size)
-        for batch in prefetched(lambda part: [self._fetch(*files[i]) for i in part], batches):
+    def batches(self, items: Sequence[Item]) -> Iterator[list[Rows]]:
+        """Yield the items' rows a batch at a time, and store those that are new."""
+        size = self.batch_size
+        parts = (items[start : start + size] for start in range(0, len(items), size))
+        for batch in prefetched(lambda part: list(map(self.fetch, part)), parts):
             new = [image for image in batch if image.row is None]
-            computed = iter(self._compute(new) if new else ())
+            computed = iter(self.compute(new) if new else ())
             yield [next(computed) if image.row is None else image.row for image in batch]
 
-    def key(self, domain: Domain, digest: bytes) -> bytes:
-        """Return the key of a file's row: its content and the way in which it is decoded."""
-        return hashlib.sha256(digest + bytes([domain.as_domainbed, domain.bit_depth or 0])).digest()
+    def key(self, item: Item) -> bytes:
+        """Return the key of a row: the file's content, and how the file is turned into pixels."""
+        view = (item.view, *self._augmentations) if item.view else ()
+        facts = item.domain.as_domainbed, item.domain.bit_depth, view
+        digest = item.digest or file_digest(item.domain.paths[item.image])
+        return hashlib.sha256(digest + ascii(facts).encode()).digest()
 
-    def _fetch(self, domain: Domain, image: int) -> Fetched:
-        path = domain.paths[image]
-        digest = file_digest(path)
-        if (row := self.store.read(self.key(domain, digest))) is not None:
-            return Fetched(domain, digest, row, None)
-        return Fetched(
-            domain, digest, None, decode(path, self.backbone.image_size, domain, ["plain"])
-        )
+    def fetch(self, item: Item) -> Fetched:
+        """Read the item's row from the store, or else decode its file. Threads may call it."""
+        with suppress(OSError):  # decoding names the cause
+            if (row := self.store.read(self.key(item))) is not None:
+                return Fetched(item, row)
+        path, plane = item.domain.paths[item.image], "large" if item.view else "plain"
+        decoded, digest = decode_with_digest(path, self.backbone.image_size, item.domain, [plane])
+        return Fetched(item._replace(digest=digest), None, decoded)
 
     @torch.no_grad()
-    def _compute(self, images: Sequence[Fetched]) -> Iterable[Rows]:
-        pixels = torch.from_numpy(np.stack([image.decoded["plain"] for image in images]))
-        x = normalise(to_floats(pixels.to(self.device)))
-        rows = self.encoder(x, False) if self._model is None else self._model.features(x)
-        if not (rows := rows.float().cpu()).isfinite().all():
-            raise RunError("an image's features are not finite: set precision to fp32")
+    def compute(self, images: Sequence[Fetched]) -> Rows:
+        """Compute and store the rows of one batch of decoded images, all plain or all augmented."""
+        rows = self._encode(normalise(self._pixels(images))).cpu()
+        if not rows.isfinite().all():
+            raise RunError("an image's activations are not finite: set precision to fp32")
         self.computed += len(images)
-        keys = [self.key(image.domain, image.digest) for image in images]
-        self.store.write(images[0].domain, dict(zip(keys, rows.numpy(), strict=True)))
+        keys = [self.key(image.item) for image in images]
+        self.store.write(images[0].item.domain, dict(zip(keys, rows.numpy(), strict=True)))
         return rows.numpy()
+
+    def _pixels(self, images: Sequence[Fetched]) -> Tensor:
+        pixels = torch.from_numpy(np.stack([image.decoded["plain"] for image in images]))
+        return to_floats(pixels.to(self.device))
+
+    def _encode(self, x: Tensor) -> Tensor:
+        return (self.encoder(x, False) if self._model is None else self._model.features(x)).float()
 
 
 def embed(

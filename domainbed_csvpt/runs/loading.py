@@ -45,6 +45,7 @@ class _Description(BaseModel):
     hparams: dict[str, Any]
     backbone_fingerprint: str
     backbone_revision: str | None = None
+    backbone_output: str | None = None
     holds_backbone: bool = False
     new_head: bool = False
 
@@ -132,6 +133,7 @@ def _read_stock(path: Path) -> tuple[_Description, dict[str, Tensor]]:
             hparams=hparams,
             backbone_fingerprint=hparams.get(FINGERPRINT_KEY),
             backbone_revision=hparams.get(REVISION_KEY),
+            backbone_output=hparams.get("backbone_output"),
         )
     except ValidationError as error:
         raise _damaged(path, error) from error

@@ -1,41 +1,41 @@
-"""What the frozen part of a backbone gives for each image, computed once and kept in the store.
+"""Stores what the frozen part of a backbone gives for each image, and feeds it to training.
 
-That is the image feature or, for a model whose early blocks are not trained, the input of its
-first trained block.
+That is the image's feature or, where the early blocks are not trained, the input of the first
+trained block.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property, partial
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
+from functools import cached_property
 from itertools import chain
-from pathlib import Path
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.nn import functional as F
-from tqdm import tqdm
 
 from ..backbones import Backbone
-from ..config import AUGMENTATIONS, EVAL_BATCH_SIZE, Settings
-from ..data.cache import ImageCache
+from ..config import Settings
+from ..data import augment
 from ..data.domains import Domain
-from ..data.feeds import Batch, BatchRequest, Feed, ImageFeed, in_batches, plain_requests
+from ..data.feeds import Batch, BatchRequest, Feed, ImageFeed, in_batches, prefetched
+from ..data.images import to_floats
 from ..data.splits import Indices
-from ..data.store import FeatureCache, Rows
-from ..display import notify
-from ..errors import RunError
-from ..files import file_digest
-from ..hardware import resolve_precision
+from ..data.store import Rows, RowStore
+from ..display import notify, progress_bar
+from ..features.embedding import Embedder, Fetched, Item
 from ..methods.base import Method
-from ..model.encoder import Encoder
 
-_CPU_BATCH_SIZE = 8  # its activations stay in the processor's cache
-_SHRINK = 16  # before rounding to fp16, whose range a few ViTs' outliers pass
+_SHRINK = 16  # before rounding to fp16, whose range the outliers of a few ViTs exceed
+_READERS = 4  # threads. Each holds a batch.
+
+Gathered = tuple[Tensor, Tensor, dict[int, Fetched]]  # rows, labels, and the rows still missing
 
 
-class Activations:
-    """With `block`, they are [tokens, width] an image, in 16 bits. Else they are the features.
+class Activations(Embedder):
+    """Gives the domains' features or, with `block`, that block's input in 16 bits.
 
-    View 0 is the plain image. The `views` after it are augmented, by draws that its bytes seed.
+    View 0 is the plain image. The `views` after it are augmented, with the file's digest as seed.
     """
 
     def __init__(
@@ -47,152 +47,162 @@ class Activations:
         block: int = 0,
         views: int = 0,
     ) -> None:
-        precision = resolve_precision(settings.precision, device)
-        self._settings = Settings.model_validate(
-            {"precision": precision, "reference": settings.reference, "compile": False}
-        )
-        self.domains, self.block, self._backbone, self._device = domains, block, backbone, device
-        maker = f"{backbone.function_digest} {precision} {settings.reference}"
-        row = np.dtype(("<f4", (backbone.n_features,)))
+        super().__init__(backbone, settings, device)
+        self.domains, self.block, self.views = domains, block, views
         if block:
-            maker += f" block {block}"
+            self.function += f" block {block}"
             row = np.dtype(("<f2", (backbone.vit.tokens, backbone.vit.width)))
-        self._augmentations = settings.augmentations
-        off = "".join(f" no {kind}" for kind in AUGMENTATIONS if kind not in self._augmentations)
-        self.caches = [
-            FeatureCache(
-                f"{maker} view {view}{off}" if view else maker, row, partial(self._compute, view)
-            )
-            for view in range(1 + views)
-        ]
-        self._cache = ImageCache.from_environment()
-        self._opened: dict[tuple[int, int], Callable[[Indices], Rows]] = {}
+            self.store = RowStore(self.store.cache, self.function, row)
+        self.store.keeps_overflow = not block  # features are small enough to hold in memory
+        self.shape = self.store.row.shape
+        self._stored: set[tuple[int, int]] = set()  # pairs of a domain and a view
         self._has_warned = False
-
-    def rows(self, number: int, images: Indices | None = None, view: int = 0) -> Rows:
-        """Of some images of that domain, or of all."""
-        if (number, view) not in self._opened:
-            self._opened[number, view] = self._open(self.domains[number], self.caches[view])
-        rows = self._opened[number, view](_all(self.domains[number]) if images is None else images)
-        return rows.astype(np.float32) * _SHRINK if self.block else rows
 
     @property
     def size(self) -> int:
-        """On disk, in bytes."""
-        return sum(
-            feature_cache.size(domain) for feature_cache in self.caches for domain in self.domains
-        )
+        """The bytes that all rows take on disk."""
+        return sum(map(self.size_of, self.domains))
+
+    def size_of(self, domain: Domain) -> int:
+        return len(domain.paths) * (1 + self.views) * self.store.entry_size
+
+    @property
+    def caches(self) -> list:
+        from types import SimpleNamespace
+
+        one = SimpleNamespace(row=self.store.row, maker=self.function, size=self.size_of)
+        return [one] * (1 + self.views)
 
     def lacking(self) -> int:
-        return sum(
-            feature_cache.lacking(self._cache, d)
-            for feature_cache in self.caches
-            for d in self.domains
-        )
+        """Return how many rows are not stored yet."""
+        self.store.refresh()
+        pairs = np.ndindex(len(self.domains), 1 + self.views)
+        return sum(len(self._missing(number, view)) for number, view in pairs)
+
+    def rows(self, number: int, images: Indices | None = None) -> Rows:
+        """Return the features of some images of that domain, or of all."""
+        images = np.arange(len(self.domains[number].paths)) if images is None else images
+        items = [self.item(number, image, 0) for image in images.tolist()]
+        return np.concatenate([*self.batches(items)])
+
+    def item(self, number: int, image: int, view: int) -> Item:
+        """Describe a row. The first call for a domain and view stores all rows that fit."""
+        if (number, view) not in self._stored:
+            self._stored.add((number, view))
+            self._store_all(number, view)
+        return Item(self.domains[number], image, view, self._digests[number][image])
 
     @cached_property
-    def encoder(self) -> Encoder:
-        like = torch.empty(0, device=self._device)
-        with torch.random.fork_rng(devices=[]):
-            return Encoder(self._backbone, None, None, self._settings, like)
+    def _digests(self) -> list[list[bytes]]:
+        return [self.store.cache.digests(domain).tolist() for domain in self.domains]
 
-    @cached_property
-    def _paths(self) -> list[Path]:
-        return [
-            feature_cache.path(self._cache, d)
-            for feature_cache in self.caches
-            for d in self.domains
+    def _missing(self, number: int, view: int) -> list[Item]:
+        items = [
+            Item(self.domains[number], i, view, d) for i, d in enumerate(self._digests[number])
         ]
+        keys = [self.key(item) for item in items]
+        self.store.protect(keys)
+        return [item for item, key in zip(items, keys, strict=True) if key not in self.store]
 
-    def _open(self, domain: Domain, feature_cache: FeatureCache) -> Callable[[Indices], Rows]:
-        def compute(images: Indices) -> Rows:
-            return np.concatenate([*feature_cache.compute(domain, images)])
-
-        if self._cache.limit:
-            if self.size > self._cache.limit:
-                self._warn()
-            if stored := feature_cache.open(self._cache, domain, self._paths):
-                return stored.__getitem__
-            self._warn()
-        # Features are small enough to hold.
-        return compute if self.block else compute(_all(domain)).__getitem__
-
-    def _warn(self) -> None:
-        if not self._has_warned:
+    def _store_all(self, number: int, view: int) -> None:
+        cache, domain = self.store.cache, self.domains[number]
+        if len(self._stored) == 1:
+            self.lacking()  # which protects the stored rows of all these domains from eviction
+        if not self._missing(number, view) or (self.block and self.store.is_full):
+            return
+        # A second process waits here, and then finds the rows stored.
+        with cache.locked(f".csvpt-rows-{domain.place[:2]}.lock") if cache.limit else nullcontext():
+            self.store.refresh()
+            missing = self._missing(number, view)
+            with progress_bar(
+                desc=f"Reading {domain.name}", total=len(missing), unit="image"
+            ) as bar:
+                for rows in self.batches(missing):
+                    bar.update(len(rows))
+                    if self.block and self.store.is_full:
+                        break
+        if cache.limit and (self.store.is_full or self.size > cache.limit) and not self._has_warned:
             self._has_warned = True
             notify(
                 f"the cache has no room for {self.size / 1e9:.3g} GB of activations, so the frozen "
                 "blocks run again for those that don't fit: raise CSVPT_CACHE_GB, or free the disk"
             )
 
-    def _compute(self, view: int, domain: Domain, images: Indices) -> Iterator[Rows]:
-        size = _CPU_BATCH_SIZE if self._device.type == "cpu" else EVAL_BATCH_SIZE
-        title, total = f"Reading {domain.name}", len(images)
-        with tqdm(desc=title, total=total, unit="image", delay=3, leave=False) as bar:
-            for x in self._pixels(view, domain, images, size):
-                # Sums round by the batch's size, and a row must not depend on who asked for it.
-                padded = F.pad(x, (0, 0) * 3 + (0, size - len(x))) if self.block else x
-                with torch.no_grad():
-                    if self.block:
-                        rows = (self.encoder.input_of(self.block, padded) / _SHRINK).half()
-                    else:
-                        rows = self.encoder(padded, False)
-                if not (rows := rows[: len(x)].cpu()).isfinite().all():
-                    raise RunError("an image's activations are not finite: set precision to fp32")
-                bar.update(len(x))
-                yield rows.numpy()
+    def _pixels(self, images: Sequence[Fetched]) -> Tensor:
+        if not images[0].item.view:
+            return super()._pixels(images)
+        views = []
+        for item, _, decoded in images:
+            random = np.random.default_rng((item.view, *(item.digest or b"")))
+            draws = augment.draw(random, decoded["extent"][None], self._augmentations)
+            draws = augment.Draws(*(draw.to(self.device) for draw in draws))
+            pixels = to_floats(torch.from_numpy(decoded["large"][None]).to(self.device))
+            views.append(augment.apply(pixels, draws, self.backbone.image_size))
+        return torch.cat(views)
 
-    def _pixels(
-        self, view: int, domain: Domain, images: Indices, size: int
-    ) -> Iterator[torch.Tensor]:
-        feed = ImageFeed(
-            [domain], self._backbone.image_size, self._device, self._augmentations, cached=False
-        )
-        if not view:
-            yield from (x for x, _ in feed.batches(plain_requests(0, images, size)))
-            return
-        singles = feed.batches(
-            BatchRequest([(0, one)], True, (view, *file_digest(domain.paths[one[0]])))
-            for one in in_batches(images, 1)
-        )
-        for part in in_batches(images, size):
-            yield torch.cat([next(singles)[0] for _ in part])
+    def _encode(self, x: Tensor) -> Tensor:
+        if not self.block:
+            return super()._encode(x)
+        # Rounding depends on the batch's size, and a row must not depend on its batch.
+        padded = F.pad(x, (0, 0) * 3 + (0, self.batch_size - len(x)))
+        return (self.encoder.input_of(self.block, padded)[: len(x)] / _SHRINK).half()
 
 
 class ActivationFeed:
-    """Gives activations in place of images that are not augmented, or that have stored views."""
+    """Gives activations in place of images that are not augmented, or that have stored views.
+
+    Threads read each batch ahead into one buffer, which is widened to 32 bits on the device.
+    """
 
     def __init__(self, images: ImageFeed, activations: Activations) -> None:
         self.device, self.sizes, self.digest = images.device, images.sizes, images.digest
         self._images, self.activations = images, activations
+        self._pins = self.device.type == "cuda"  # a copy of other memory waits for the device
 
     def labels(self, domain: int) -> Indices:
         return self._images.labels(domain)
 
     def batches(self, requests: Iterable[BatchRequest]) -> Iterator[Batch]:
-        """The requests of one call are all augmented, or none is."""
+        """Yield each request's batch. The requests of one call are all augmented, or none is."""
         requests = iter(requests)
-        first = next(requests)
-        if first.augmented and len(self.activations.caches) == 1:
-            return self._images.batches(chain([first], requests))
-        return map(self._look_up, chain([first], requests))
+        requests = chain([first := next(requests)], requests)
+        if first.augmented and not self.activations.views:
+            return self._images.batches(requests)
+        items = map(self._items, requests)
+        if not self.activations.block:  # for rows as small as features, threads only cost time
+            return map(self._finish, map(self._gather, items))
+        return map(self._finish, prefetched(self._gather, items, _READERS))
 
-    def _look_up(self, request: BatchRequest) -> Batch:
-        read, parts = self.activations.rows, request.parts
-        if request.augmented:
-            draw = partial(
-                np.random.default_rng(request.seed).integers, 1, len(self.activations.caches)
+    def _items(self, request: BatchRequest) -> list[Item]:
+        views, random = self.activations.views, np.random.default_rng(request.seed)
+        return [
+            self.activations.item(
+                d, i, int(random.integers(1, 1 + views)) if request.augmented else 0
             )
-            rows = [read(d, one, int(draw())) for d, part in parts for one in in_batches(part, 1)]
-        else:
-            rows = [read(d, part) for d, part in parts]
-        labels = np.concatenate([self.labels(d)[part] for d, part in parts])
-        x, y = torch.from_numpy(np.concatenate(rows)), torch.from_numpy(labels)
-        if self.device.type == "cuda":  # or the copy would wait for the device
-            x, y = x.pin_memory(), y.pin_memory()
-        return x.to(self.device, non_blocking=x.is_pinned()), y.to(
-            self.device, non_blocking=y.is_pinned()
-        )
+            for d, part in request.parts
+            for i in part.tolist()
+        ]
+
+    def _gather(self, items: Sequence[Item]) -> Gathered:
+        dtype = torch.half if self.activations.block else torch.float
+        x = torch.empty(len(items), *self.activations.shape, dtype=dtype, pin_memory=self._pins)
+        rows, missing = x.numpy(), {}
+        for place, image in enumerate(map(self.activations.fetch, items)):
+            if image.row is None:
+                missing[place] = image
+            else:
+                rows[place] = image.row
+        y = torch.from_numpy(np.array([item.domain.labels[item.image] for item in items]))
+        return x, y.pin_memory() if self._pins else y, missing
+
+    def _finish(self, gathered: Gathered) -> Batch:
+        x, y, missing = gathered
+        for places in (
+            in_batches(np.array([*missing]), self.activations.batch_size) if missing else ()
+        ):
+            x.numpy()[places] = self.activations.compute([missing[place] for place in places])
+        x, y = (tensor.to(self.device, non_blocking=self._pins) for tensor in (x, y))
+        return x.float().mul_(_SHRINK) if self.activations.block else x, y
 
 
 def activations_for(
@@ -202,7 +212,7 @@ def activations_for(
     domains: Sequence[Domain],
     device: torch.device,
 ) -> Activations | None:
-    """None for a method that runs the whole backbone."""
+    """Return what the method can use of the store, or None if it runs the whole backbone."""
     if kind.takes_features():
         return Activations(domains, backbone, settings, device)
     if not (block := kind.first_trained_block(backbone, settings)) or settings.reference:
@@ -219,7 +229,3 @@ def with_activations(
     ):
         return ActivationFeed(feed, activations)
     return feed
-
-
-def _all(domain: Domain) -> Indices:
-    return np.arange(len(domain.paths))
