@@ -32,7 +32,8 @@ class CSVPTFast(CSVPT):
 
     def __init__(self, backbone: Backbone, classes: Sequence[str], settings: Any) -> None:
         super().__init__(backbone, classes, settings)
-        self.probe, self.has_started = Probe(settings), False
+        self.probe = Probe(settings.class_balanced, settings.probe_strength)
+        self.has_started = False
 
     @classmethod
     def conditions(cls, hparams: Mapping[str, Any]) -> dict[str, Any]:
@@ -45,7 +46,7 @@ class CSVPTFast(CSVPT):
         self.has_started = True
 
     def study(self, sources: Sources) -> None:
-        self.probe.study(self.trained_model().head, self._unprompted, sources)
+        self.probe.fit_splits(self.trained_model().head, self._unprompted, sources)
         self.mark_start()
 
     def update(self, minibatches: Minibatches, unlabeled: object = None) -> dict[str, Tensor]:
@@ -58,7 +59,7 @@ class CSVPTFast(CSVPT):
                 self.has_started = True
                 return self.losses(*joined(minibatches))
             before, head = self.probe.n_gathered, self.trained_model().head
-            features, labels = self.probe.gather(self._unprompted, *joined(minibatches))
+            features, labels = self.probe.gather(self._unprompted, minibatches)
             most_steps = min((self.settings.total_steps or 10**9) // 10, _MOST_STEPS)
             enough = self.probe.n_gathered >= _IMAGES_A_CLASS * len(self.model.classes)
             exhausted = self.probe.n_gathered == before

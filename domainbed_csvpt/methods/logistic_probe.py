@@ -1,7 +1,7 @@
-"""The converged probe: logistic regression on unit features of unaugmented images."""
+"""Logistic regression on unit features of unaugmented images, solved to convergence."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -15,9 +15,9 @@ from .probe import Probe, ProbeSettings
 
 
 class LogisticProbe(Method):
-    """Our loop shows it the whole splits. Under another, it gathers the minibatches' images."""
+    """It is fitted to the whole splits. Under stock `train`, it gathers the minibatches."""
 
-    Settings = ProbeSettings
+    Settings: ClassVar[Any] = ProbeSettings
     fixed = {"data_augmentation": False}
     needs = "features"
     baselines = ["ZeroShot"]
@@ -25,7 +25,7 @@ class LogisticProbe(Method):
 
     def __init__(self, backbone: Backbone, classes: Sequence[str], settings: Any) -> None:
         super().__init__(backbone, classes, settings)
-        self.probe = Probe(settings)
+        self.probe = self.make_probe()
         self.register_state_dict_pre_hook(_before_storing)
 
     @classmethod
@@ -40,15 +40,18 @@ class LogisticProbe(Method):
     def make_head(self, n_features: int, n_classes: int) -> UnitLinear:
         return UnitLinear(n_features, n_classes)
 
+    def make_probe(self) -> Probe:
+        return Probe(self.settings.class_balanced, self.settings.probe_strength)
+
     def study(self, sources: Sources) -> None:
-        self.probe.study(self.model.head, self.features, sources)
+        self.probe.fit_splits(self.model.head, self.features, sources)
 
     @torch.no_grad()
     def update(self, minibatches: Minibatches, unlabeled: object = None) -> dict[str, Tensor]:
         if (strength := self.probe.strength) is not None:
             recorded = {"strength": torch.tensor(strength, dtype=torch.double)}
-            return self.losses(*joined(minibatches)) | recorded
-        features, labels = self.probe.gather(self.features, *joined(minibatches))
+            return self.losses(*joined(minibatches)) | (recorded if strength else {})
+        features, labels = self.probe.gather(self.features, minibatches)
         return {"loss": F.cross_entropy(self.model.head(features), labels)}
 
     def predict(self, x: Tensor) -> Tensor:
