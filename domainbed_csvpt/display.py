@@ -31,7 +31,7 @@ def progress_bar(items: Iterable[Any] | None = None, **options: Any) -> tqdm:
     pass `refresh=False` to its `set_postfix` and `set_description`.
     """
     options = {"delay": 2, "leave": False} | options
-    if not (sys.stderr and sys.stderr.isatty()):
+    if not getattr(sys.stderr, "isatty", bool)():  # DomainBed's replacement has no `isatty`
         options |= dict.fromkeys(("delay", "mininterval", "maxinterval"), _LOG_SECONDS)
     return tqdm(items, **options)
 
