@@ -7,7 +7,7 @@ from types import ModuleType
 
 
 class InputError(ValueError):
-    """A mistake that the user can mend. Commands exit with status 2."""
+    """A mistake that the user can fix. Commands exit with status 2."""
 
 
 class RunError(RuntimeError):
@@ -20,7 +20,7 @@ OUT_OF_MEMORY = (
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Each device's allocator has words of its own."""
+    """Return whether the error means that memory ran out, on any kind of device."""
     signs = (
         "out of memory",
         "can't allocate memory",
@@ -28,14 +28,15 @@ def is_out_of_memory(error: BaseException) -> bool:
         "alloc_failed",
         "bad_alloc",
     )
-    is_torchs = isinstance(error, RuntimeError) and not isinstance(error, RunError)
+    is_from_torch = isinstance(error, RuntimeError) and not isinstance(error, RunError)
     return isinstance(error, MemoryError) or (
-        is_torchs and any(s in str(error).lower() for s in signs)
+        is_from_torch and any(s in str(error).lower() for s in signs)
     )
 
 
 @contextmanager
 def naming_memory() -> Iterator[None]:
+    """Turn an out-of-memory error into a `RunError` with advice."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:
@@ -45,7 +46,7 @@ def naming_memory() -> Iterator[None]:
 
 
 def describe(error: BaseException) -> str:
-    """The cause, on one line."""
+    """Return the error's cause, on one line."""
     if is_out_of_memory(error):
         return OUT_OF_MEMORY
     text = " ".join(str(error).split())

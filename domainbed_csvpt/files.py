@@ -17,7 +17,7 @@ _TRIES = 100
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that becomes `path` once it is complete. The caller must be `path`'s only writer."""
+    """Open a file that replaces `path` once it is complete. `path` must have no other writer."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         with partial.open("wb") as file:
@@ -32,7 +32,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 
 def _replace(new: Path, path: Path) -> None:
-    """Windows refuses for as long as a reader, such as a report or a virus scanner, has it open."""
+    """Replace the file. Windows needs retries while another program has it open."""
     for _ in range(_TRIES if os.name == "nt" else 0):
         with suppress(PermissionError):
             return os.replace(new, path)
@@ -71,7 +71,7 @@ def file_digest(path: str) -> bytes:
 
 
 def check_output(path: Path) -> None:
-    """Refuse, before the work is done, a path that its result could not be written to."""
+    """Raise if a file can't be written at `path`. Call it before any long work."""
     if path.is_dir():
         raise InputError(f"{path} is a folder: name a file")
     if not path.parent.is_dir():

@@ -1,4 +1,4 @@
-"""Figures through matplotlib, which is an extra."""
+"""Draws figures with matplotlib, which is an optional dependency."""
 
 import io
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from typing import Any
 from .errors import InputError, import_extra
 from .files import check_output
 
-# A name with dollar signs is no formula, and a PDF's text stays text.
+# Dollar signs in a name do not start a formula, and a PDF's text can be selected.
 _STYLE = {"text.parse_math": False, "text.usetex": False, "pdf.fonttype": 42, "font.size": 9}
 
 
@@ -18,7 +18,7 @@ def require_matplotlib() -> Any:
 
 
 def figure_suffix(out: Path) -> str:
-    """The format of the figure `out`. Raises now what writing it would."""
+    """Return the format of the figure `out`. Raise if it could not be written."""
     if (suffix := out.suffix.lower().lstrip(".")) not in ("png", "pdf", "svg"):
         raise InputError(f"--out {out} should end in .png, .pdf or .svg")
     check_output(out)
@@ -28,7 +28,7 @@ def figure_suffix(out: Path) -> str:
 
 @contextmanager
 def new_figure(width: float, height: float) -> Iterator[Any]:
-    """A figure of that many inches. Render it before the block ends."""
+    """Yield a figure of that size in inches. Render it before the block ends."""
     with require_matplotlib().rc_context(_STYLE):
         figure = import_extra("matplotlib.figure", "plots").Figure
         yield figure(figsize=(width, height), layout="constrained")

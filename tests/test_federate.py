@@ -75,15 +75,15 @@ def test_predict_and_report_agree_with_the_records(
 @pytest.mark.parametrize("algorithm", ["DiPrompT", "CSVPT"])
 def test_after_a_crash_it_ends_as_an_unbroken_run(algorithm, federate, tmp_path, monkeypatch):
     federate(algorithm, "whole")
-    take_turn, rounds = simulation.take_turn, []
+    train_client, rounds = simulation.train_client, []
 
     def crash(*arguments):
         rounds.append(arguments[4])
         if rounds.count(1) == 3 and rounds[-1] == 1:
             raise OSError("crash")
-        return take_turn(*arguments)
+        return train_client(*arguments)
 
-    monkeypatch.setattr(simulation, "take_turn", crash)
+    monkeypatch.setattr(simulation, "train_client", crash)
     federate(algorithm, status=1)
     assert "(lr is" in federate(algorithm, lr=0.5, status=2).err
     federate(algorithm)

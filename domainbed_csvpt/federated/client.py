@@ -1,4 +1,4 @@
-"""A client's part of a round, and its scoring, wherever it runs."""
+"""A client's training and scoring, in a simulation or on a real node."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -9,20 +9,21 @@ import torch
 from ..data.domains import Domain
 from ..data.feeds import BatchRequest, Feed, ImageFeed, plain_requests
 from ..data.splits import Indices, seed_hash
+from ..features.sampling import balanced_weights
 from ..methods.rounds import FederatedTask, Tensors, Update
 from ..runs.predictions import Predictions
 from ..training.activations import with_activations
 from ..training.evaluate import predictions
 
 
-class Turn(NamedTuple):
+class ClientResult(NamedTuple):
     update: Update
     private: Tensors
-    domains: Indices  # of the samples in turn,
-    choices: Indices  # and the domain prompts that DiPrompT chose for them
+    domains: Indices  # of each image, in the order of training
+    choices: Indices  # the domain prompt that DiPrompT chose for each image
 
 
-def take_turn(
+def train_client(
     task: FederatedTask,
     feed: Feed,
     rows: Indices,
@@ -30,8 +31,8 @@ def take_turn(
     round_: int,
     shared: Tensors,
     private: Tensors,
-) -> Turn:
-    """Client `number` trains on its `rows` of (domain, image)."""
+) -> ClientResult:
+    """Train client `number` for one round on its `rows` of (domain, image)."""
     requests = list(_requests(task, feed, rows, (task.seed, round_, number)))
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed_hash(task.seed, round_, number))
@@ -39,7 +40,7 @@ def take_turn(
     update = Update(local.tensors, len(rows), float(torch.stack(local.losses).mean()))
     domains = np.concatenate([np.full_like(part, d) for r in requests for d, part in r.parts])
     choices = torch.cat(list(local.choices)).cpu().numpy() if local.choices else domains[:0]
-    return Turn(update, local.private, domains, choices)
+    return ClientResult(update, local.private, domains, choices)
 
 
 def feed_of(task: FederatedTask, domains: Sequence[Domain]) -> Feed:
@@ -63,7 +64,7 @@ def _requests(
         order = random.permutation(rows)
         if settings.class_balanced:
             labels = np.array([feed.labels(domain)[image] for domain, image in rows])
-            weights = 1 / np.bincount(labels)[labels]
+            weights = balanced_weights(labels)
             order = random.choice(rows, len(rows), p=weights / weights.sum())
         for start in range(0, len(rows), settings.batch_size):
             domains, images = order[start : start + settings.batch_size].T

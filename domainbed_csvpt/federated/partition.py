@@ -1,4 +1,4 @@
-"""Deals the source domains' training images out to simulated clients."""
+"""Divides the source domains' training images among simulated clients."""
 
 from collections.abc import Callable, Mapping
 
@@ -15,7 +15,7 @@ def partition(
     settings: ClientSettings,
     seed: int,
 ) -> list[Indices]:
-    """Each domain's images, in random order -> each client's, as rows of (domain, image)."""
+    """Return each client's rows of (domain, image). `pools` has each domain's images, shuffled."""
     check_clients(list(map(len, pools.values())), settings)
     rows = {d: np.stack([np.full_like(pool, d), pool], axis=1) for d, pool in pools.items()}
     if settings.client_split == "mixed":
@@ -35,7 +35,7 @@ def partition(
 
 
 def check_clients(sizes: list[int], settings: ClientSettings) -> None:
-    """`sizes` are the source domains' numbers of training images."""
+    """Raise if source domains with `sizes` training images can't make `n_clients` clients."""
     least = 1 if settings.client_split == "mixed" else len(sizes)
     if not least <= settings.n_clients <= sum(sizes):
         raise InputError(

@@ -17,27 +17,28 @@ from ..runs.predictions import Predictions
 from ..runs.records import History
 
 _MOST_EMPTY_ROUNDS = 5  # in a row
+_DROPPED_KEY = "left_out"  # in records and checkpoints: the clients that sent no usable update
 _SAVED = ("state", "round", "empty_rounds", "pending")
 
 
 class Clients(Protocol):
     names: Sequence[str]
-    private: dict[int, Tensors]  # what a simulation must keep for them over a crash
+    private: dict[int, Tensors]  # each simulated client's own state, saved in the checkpoint
 
     def train(
         self, round_: int, chosen: Sequence[int], shared: Tensors
     ) -> Mapping[int, Update | str]:
-        """Each chosen client's update, or why there is none."""
+        """Return each chosen client's update, or the reason why there is none."""
 
     def score(self, stored: Tensors) -> Mapping[str, Predictions | float]:
-        """For a record's accuracies. Real clients send no more than the number."""
+        """Return the predictions by record key. Real clients send only their accuracy."""
 
     def measures(self) -> dict[str, float]:
-        """Anything else to record of the round that they last trained."""
+        """Return any other measurements of the last round."""
 
 
 class Server:
-    """Trains in `run`, from the folder's last round if it has one. The caller must have claimed it.
+    """Trains in `run`, or resumes from its last round. The caller must hold the folder's lock.
 
     `header` is the `args` and `hparams` of every record.
     """
@@ -55,10 +56,10 @@ class Server:
             clients.private = checkpoint["private"]
 
     def train(self, on_round: Callable[[int], object], until: int | None = None) -> bool:
-        """Go on to a record at or after round `until`, or else to the end, and then be True."""
+        """Train, and pause at the first record from round `until` on. Return True at the end."""
         header = self.history.header
         while self.round < self.task.rounds and not self.history.reason_to_stop():
-            self._take_round()
+            self._train_round()
             self.round += 1
             if (
                 self.round % header["args"]["checkpoint_freq"] == 0
@@ -80,24 +81,24 @@ class Server:
     def _shared(self) -> Tensors:
         return {name: x for name, x in self.state.items() if not name.startswith(SERVER_ONLY)}
 
-    def _take_round(self) -> None:
+    def _train_round(self) -> None:
         began, names = time.perf_counter(), self.clients.names
         count = min(self.task.settings.clients_per_round, len(names))
         random = np.random.default_rng((self.task.seed, self.round))
         chosen = sorted(random.choice(len(names), count, replace=False).tolist())
         shared = self._shared()
         replies = self.clients.train(self.round, chosen, shared)
-        updates, left_out = [], []
+        updates, dropped = [], []
         for number in chosen:
             reply = replies[number]
             cause = reply if isinstance(reply, str) else fault_in(reply, shared)
             if cause:
-                left_out.append({"round": self.round, "client": names[number], "cause": cause})
+                dropped.append({"round": self.round, "client": names[number], "cause": cause})
                 notify(f"round {self.round}: client {names[number]} is left out: {cause}")
             elif isinstance(reply, Update):
                 updates.append(reply)
         measures: dict[str, Any] = {
-            "left_out": left_out,
+            _DROPPED_KEY: dropped,
             "bytes_down": count * _bytes(shared),
             "bytes_up": sum(_bytes(update.tensors) for update in updates),
             **self.clients.measures(),
@@ -109,14 +110,14 @@ class Server:
         if self.empty_rounds >= min(_MOST_EMPTY_ROUNDS, self.task.rounds):
             raise RunError(
                 f"no client sent a usable update in {self.empty_rounds} rounds "
-                f"(the last: {left_out[-1]['cause']})"
+                f"(the last: {dropped[-1]['cause']})"
             )
         self.pending.append(measures | {"step_time": time.perf_counter() - began})
 
     def _score(self) -> None:
         stored = self.task.steps.stored(self.task, self.state)
         record: Record = {"step": self.round - 1, **self.clients.score(stored)}
-        record["left_out"] = [fault for round_ in self.pending for fault in round_.pop("left_out")]
+        record[_DROPPED_KEY] = [c for round_ in self.pending for c in round_.pop(_DROPPED_KEY)]
         for name in {name for round_ in self.pending for name in round_}:
             record[name] = float(np.mean([r[name] for r in self.pending if name in r]))
         self.history.add(record, stored)
@@ -124,16 +125,17 @@ class Server:
 
 
 def first_state(task: FederatedTask) -> Tensors:
-    """It also raises what is wrong with the task's words or text tower."""
+    """Return the server's initial tensors. Raise if the class names or text tower are unusable."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(task.seed)
-        vars(task).pop("method", None)  # its first values are drawn here
+        vars(task).pop("method", None)  # build it again, so that its initial values are seeded
         state = task.steps.start(task)
     task.steps.stored(task, state)
     return state
 
 
 def fault_in(update: Update, shared: Tensors) -> str | None:
+    """Return the reason why a client's update can't be used, or None."""
     if update.tensors.keys() != shared.keys():
         return f"it sent the tensors {sorted(update.tensors)}, not {sorted(shared)}"
     for name, tensor in update.tensors.items():

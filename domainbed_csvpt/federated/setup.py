@@ -1,4 +1,4 @@
-"""What a user asked for -> the task, and the header of its records."""
+"""Builds a federated task, and the header of its records, from a user's arguments."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -21,7 +21,7 @@ def make_task(
     rounds: int,
     seed: int,
 ) -> FederatedTask:
-    """`sources` are the names of the domains that the clients hold, where those are known."""
+    """Return the checked task. `sources` names the clients' domains, if they are known."""
     method = find_method(algorithm, federated=True)
     settings = configure(method, given, federated=True)
     if "clients_per_round" in given and settings.clients_per_round > settings.n_clients:
@@ -42,8 +42,9 @@ def make_task(
 def federated_header(
     task: FederatedTask, given: Mapping[str, Any], domains: Sequence[str], **args: Any
 ) -> Record:
-    """`domain_words` is recorded as it was asked for, so that all test domains' runs are alike."""
+    """Return the `args` and `hparams` of every record."""
     args |= {"algorithm": task.kind.__name__, "rounds": task.rounds, "seed": task.seed}
     header = header_of(task.settings, task.backbone, task.classes, domains, **args)
+    # Recorded as given, so that the runs of all test domains have the same settings.
     header["hparams"]["domain_words"] = given.get("domain_words", [])
     return header

@@ -1,4 +1,4 @@
-"""All the clients in one process, taking turns."""
+"""Simulates all clients in one process, one after another."""
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -15,17 +15,17 @@ from ..methods.rounds import FederatedTask, Tensors, Update
 from ..methods.settings import configure
 from ..model.class_text import as_words
 from ..runs.folder import RunFolder
+from ..runs.identity import as_begun, is_finished
 from ..runs.predictions import Predictions
-from ..runs.records import as_begun, is_finished
 from ..training.prepare import prepare
-from .client import Turn, feed_of, score, take_turn
+from .client import ClientResult, feed_of, score, train_client
 from .partition import check_clients, partition
 from .server import Server
 from .setup import federated_header, make_task
 
 
 class Simulation:
-    """A run that has been checked, and has done no long work yet."""
+    """A federated run. Creating it checks the arguments and the data, and trains nothing."""
 
     def __init__(
         self,
@@ -62,7 +62,7 @@ class Simulation:
     def train(
         self, run: RunFolder, on_round: Callable[[int], object], until: int | None = None
     ) -> bool:
-        """The caller must have claimed `run`, and marks it done."""
+        """Return True once training has ended. The caller locks `run` and marks it done."""
         if is_finished(run, self.header):
             return True
         for note in self.data.notes:
@@ -85,20 +85,20 @@ class SimulatedClients:
         self._sources = np.array(list(pools))
         # A choice is right or wrong only where each domain prompt stands for a source domain.
         words = getattr(task.settings, "domain_words", None)
-        self._judged = words == [as_words(domains[i].name) for i in pools]
-        self._turns: dict[int, Turn] = {}
+        self._scores_choices = words == [as_words(domains[i].name) for i in pools]
+        self._results: dict[int, ClientResult] = {}
         self.names: Sequence[str] = [str(number) for number in range(len(self._rows))]
         self.private: dict[int, Tensors] = {}
 
     def train(self, round_: int, chosen: Sequence[int], shared: Tensors) -> Mapping[int, Update]:
-        self._turns = {
-            n: take_turn(
+        self._results = {
+            n: train_client(
                 self._task, self._feed, self._rows[n], n, round_, shared, self.private.get(n, {})
             )
             for n in chosen
         }
-        self.private |= {n: turn.private for n, turn in self._turns.items() if turn.private}
-        return {n: turn.update for n, turn in self._turns.items()}
+        self.private |= {n: result.private for n, result in self._results.items() if result.private}
+        return {n: result.update for n, result in self._results.items()}
 
     def score(self, stored: Tensors) -> dict[str, Predictions]:
         parts = {f"env{i}_out_acc": (i, split.outer) for i, split in enumerate(self._splits)}
@@ -106,10 +106,10 @@ class SimulatedClients:
         return {k: score(self._task, self._feed, stored, *p) for k, p in parts.items()}
 
     def measures(self) -> dict[str, float]:
-        if not self._judged:
+        if not self._scores_choices:
             return {}
-        choices = np.concatenate([turn.choices for turn in self._turns.values()])
-        domains = np.concatenate([turn.domains for turn in self._turns.values()])
+        choices = np.concatenate([result.choices for result in self._results.values()])
+        domains = np.concatenate([result.domains for result in self._results.values()])
         return {
             "query_acc": float(np.mean(self._sources[choices] == domains)),
             "query_top_share": float(np.bincount(choices).max() / len(choices)),

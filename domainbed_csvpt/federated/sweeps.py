@@ -15,7 +15,7 @@ from ..data.reading import list_data
 from ..display import text_table
 from ..methods.registry import find_method
 from ..methods.settings import configure, ignored
-from ..runs.folder import RunFolder
+from ..runs.folder import Record, RunFolder
 from ..sweep.jobs import Job
 from ..sweep.progress import ProgressWriter
 from ..sweep.runner import Sweep
@@ -44,6 +44,10 @@ class FederatedSweep(Sweep):
     @staticmethod
     def train(job: Job, run: RunFolder, until: int | None) -> bool:
         return _simulation(job).train(run, ProgressWriter(run.path, job.args["rounds"]), until)
+
+    @staticmethod
+    def header(job: Job) -> Record:
+        return _simulation(job).header
 
     def _points(self, algorithm: str) -> Iterator[tuple[str, SweepFile]]:
         method = find_method(algorithm, federated=True)

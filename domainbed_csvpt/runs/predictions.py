@@ -1,4 +1,4 @@
-"""What a model took each image for. Every score is computed from that."""
+"""A model's predicted class for each image, from which every score is computed."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -19,23 +19,23 @@ _BINS = 15
 class Predictions(NamedTuple):
     labels: Tensor
     predicted: Tensor
-    confidences: Tensor  # the probability of each guess
+    confidences: Tensor  # the probability of the predicted class
 
     def accuracy(self) -> float:
         return int((self.predicted == self.labels).sum()) / len(self.labels)
 
     def balanced_accuracy(self) -> float:
-        """The mean recall of the classes that have images."""
+        """Return the mean recall of the classes that have images."""
         hits, true, _ = self._by_class()
         return float((hits / true)[true > 0].mean())
 
     def macro_f1(self) -> float:
-        """Over the classes that have images or were predicted, as in scikit-learn."""
-        hits, true, guessed = self._by_class()
-        return float((2 * hits / (true + guessed))[true + guessed > 0].mean())
+        """Return the mean F1 of the classes that occur or are predicted, as in scikit-learn."""
+        hits, true, chosen = self._by_class()
+        return float((2 * hits / (true + chosen))[true + chosen > 0].mean())
 
     def ece(self) -> float:
-        """The expected calibration error, in equal bins that are closed at the top."""
+        """Return the expected calibration error, in equal bins that are closed at the top."""
         confidences = self.confidences.double()
         bins = (confidences * _BINS).ceil().clamp(1, _BINS).long()
         gaps = torch.bincount(bins, confidences - (self.predicted == self.labels).double())
@@ -48,7 +48,7 @@ class Predictions(NamedTuple):
 
 
 def flattened(by_key: Mapping[str, Predictions]) -> dict[str, Tensor]:
-    """From the records' keys, such as env0_in_acc, to tensors' names, such as env0_in.labels."""
+    """Return the tensors to store. The record key env0_in_acc gives env0_in.labels and so on."""
     return {
         f"{key.removesuffix('_acc')}.{name}": tensor
         for key, found in by_key.items()
@@ -57,7 +57,7 @@ def flattened(by_key: Mapping[str, Predictions]) -> dict[str, Tensor]:
 
 
 def read_predictions(folder: Path, split: str) -> Predictions | None:
-    """`split` is such as env0_in. None if the folder lacks them."""
+    """Return the stored predictions of a split, such as env0_in, or None if there are none."""
     try:
         tensors = load_file(folder / PREDICTIONS)
         return Predictions(*(tensors[f"{split}.{name}"] for name in _STORED_NAMES))

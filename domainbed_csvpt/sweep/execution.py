@@ -1,4 +1,4 @@
-"""What every kind of job does around its own work."""
+"""Runs one job of any kind: locks its folder, trains it and records a failure."""
 
 import os
 import traceback
@@ -16,7 +16,7 @@ from .engines.base import JobResult
 from .jobs import Job
 from .progress import PROGRESS_FILE
 
-# Each a `Sweep`. They stand on later floors, and the first can't be imported without DomainBed.
+# Subclasses of `Sweep`. They are imported late: they import this package, and one needs DomainBed.
 _KINDS = {
     "domainbed": "domainbed_csvpt.bridge.sweeps:DomainBedSweep",
     "federated": "domainbed_csvpt.federated.sweeps:FederatedSweep",
@@ -32,7 +32,7 @@ def find_kind(name: str) -> Any:
 
 
 def run_job(folder: str, wait: bool, until: int | None = None) -> JobResult:
-    """Claim the job, and train it unless it is done."""
+    """Lock the job's folder, and train the job unless it is done."""
     run = RunFolder(Path(folder))
     try:
         with run.claimed(wait=wait):
@@ -58,6 +58,6 @@ def run_job(folder: str, wait: bool, until: int | None = None) -> JobResult:
 
 
 def _was_requeued(error: Exception) -> bool:
-    """submitit requeues from within the job, so Slurm's signal can end `scontrol` itself."""
+    """Return whether Slurm's signal killed the `scontrol requeue` that submitit ran in the job."""
     killed = isinstance(error, CalledProcessError) and error.returncode < 0
     return killed and "requeue" in getattr(error, "cmd", ())

@@ -1,4 +1,4 @@
-"""Successive halving: at a few set steps, the poorer half of a search's settings stops.
+"""Successive halving: at a few set steps, the worse half of a search's settings stops.
 
 Every job reaches a step before any is judged there, and only on its records up to that step. So
 the choices are the same in whatever order jobs finish, and however often the sweep is resumed.
@@ -7,19 +7,17 @@ the choices are the same in whatever order jobs finish, and however often the sw
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from pathlib import Path
 
-from ..errors import InputError
-from ..runs.folder import HALVED, Record, RunFolder
-from ..runs.records import STOPPED_KEY, validation_accuracy
+from ..runs.folder import HALVED, STOPPED_KEY, RunFolder
+from ..runs.records import validation_accuracy
 from .jobs import Job
 
 _SHARES = (1 / 8, 1 / 4, 1 / 2)  # of a run's steps
 
 
 def rungs_of(steps: int, checkpoint_freq: int) -> list[int]:
-    """The first checkpoint at or after each share, short of the last step."""
+    """Return the steps at which jobs are compared: the first checkpoint from each share on."""
     found = {
         math.ceil((steps - 1) * share / checkpoint_freq) * checkpoint_freq for share in _SHARES
     }
@@ -27,23 +25,23 @@ def rungs_of(steps: int, checkpoint_freq: int) -> list[int]:
 
 
 def waiting(jobs: Mapping[str, Job], rung: int) -> Iterator[tuple[str, int]]:
-    """The jobs that have yet to reach their rung of that number, and its step."""
+    """Yield each job that has not reached its rung of that number, with the rung's step."""
     for folder, job in jobs.items():
         run = RunFolder(Path(folder))
         if rung < len(job.rungs) and not (run.is_done or run.is_halved):
-            records = _records(run)
+            records = run.scan_records()[0]
             if not records or records[-1]["step"] < job.rungs[rung]:
                 yield folder, job.rungs[rung]
 
 
 def halve(jobs: Mapping[str, Job], rung: int) -> None:
-    """Mark the poorer half of each search. A job that failed before the rung has no place."""
+    """Stop the worse half of each search. A job that failed before the rung is not ranked."""
     searches = defaultdict(list)
     for folder, job in jobs.items():
         run = RunFolder(Path(folder))
-        if rung < len(job.rungs) and (records := _records(run)):
+        if rung < len(job.rungs) and (records := run.scan_records()[0]):
             step, last = job.rungs[rung], records[-1]
-            # One that ran out of patience still competes with its best.
+            # A job that stopped early still competes with its best score.
             if last["step"] >= step or last.get(STOPPED_KEY) == "patience":
                 score = max(validation_accuracy(r) for r in records if r["step"] <= step)
                 about = (
@@ -57,9 +55,3 @@ def halve(jobs: Mapping[str, Job], rung: int) -> None:
         for *_, run in ranked[math.ceil(len(ranked) / 2) :]:
             if not run.is_done:
                 (run.path / HALVED).touch()
-
-
-def _records(run: RunFolder) -> list[Record]:
-    with suppress(InputError):  # it has not begun, or its checkpoint will write them again
-        return run.read_records()
-    return []

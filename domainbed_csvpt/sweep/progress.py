@@ -13,12 +13,12 @@ from .engines.base import POLL_SECONDS
 
 PROGRESS_FILE = ".progress"
 _BAR = "{desc} {percentage:3.0f}%|{bar}| {elapsed} so far, {remaining} left"
-_READS_A_SECOND = 200  # spares a cluster's shared file system
-_LOG_SECONDS = 30  # between bars where they go to a file
+_READS_A_SECOND = 200  # limits the load on a cluster's shared file system
+_LOG_SECONDS = 30  # between two updates of a bar that goes to a file
 
 
 class ProgressWriter:
-    """A job's side: call it with the number of steps done."""
+    """Writes a job's progress to its folder. Call it with the number of steps done."""
 
     def __init__(self, folder: Path, steps: int) -> None:
         self._path, self._steps, self._last_time = folder / PROGRESS_FILE, steps, -math.inf
@@ -30,7 +30,7 @@ class ProgressWriter:
 
 
 class Progress:
-    """The runner's side. The time left takes all jobs to be equally long."""
+    """Shows the progress of all jobs. The time left assumes that they are equally long."""
 
     def __init__(self, folders: Sequence[str], *, pausing: bool = False) -> None:
         self._state = "at the next halving" if pausing else "done"
@@ -38,7 +38,7 @@ class Progress:
         self._bar = tqdm(
             desc=self._status(self._total, 0),
             total=self._total,
-            initial=_begun(folders),
+            initial=_finished_fractions(folders),
             bar_format=_BAR,
             smoothing=0,
         )
@@ -48,7 +48,7 @@ class Progress:
         pause = max(len(left) / _READS_A_SECOND, 0 if sys.stderr.isatty() else _LOG_SECONDS)
         if not left or time.monotonic() - self._shown > pause:
             self._shown = time.monotonic()
-            self._bar.n = self._total - len(left) + _begun(left)
+            self._bar.n = self._total - len(left) + _finished_fractions(left)
             self._bar.refresh()
 
     def close(self) -> None:
@@ -58,8 +58,8 @@ class Progress:
         return f"{self._total - left - failed}/{self._total} jobs {self._state}, {failed} failed"
 
 
-def _begun(folders: Sequence[str]) -> float:
-    """How many jobs' worth of steps these have taken."""
+def _finished_fractions(folders: Sequence[str]) -> float:
+    """Return the sum of the jobs' finished fractions."""
     total = 0.0
     for folder in folders:
         with suppress(OSError, ValueError):

@@ -1,4 +1,4 @@
-"""All that a message holds: tensors, and a few plain values as JSON."""
+"""The content of messages: tensors, and a few plain values as JSON."""
 
 from typing import Any
 
@@ -10,8 +10,8 @@ from pydantic import BaseModel, ConfigDict, Field
 from ...methods.rounds import Tensors
 
 
-class Order(BaseModel):
-    """From the server. Flower starts a client's process anew for each, so each holds the task."""
+class Request(BaseModel):
+    """A server's message. Each holds the whole task, since Flower starts a new process for it."""
 
     algorithm: str
     classes: list[str]
@@ -19,27 +19,27 @@ class Order(BaseModel):
     fingerprint: str
     rounds: int
     seed: int
-    number: int = 0  # the client's, by the order of the names
+    number: int = 0  # the client's place among the sorted names
     round: int = 0
 
 
-class Answer(BaseModel):
-    """From a client, and not trusted."""
+class Reply(BaseModel):
+    """A client's message. The server does not trust it."""
 
     model_config = ConfigDict(strict=True, extra="forbid", ser_json_inf_nan="constants")
 
 
-class Greeting(Answer):
+class Status(Reply):
     name: str
-    mistake: str = ""  # in its folder or its backbone
+    mistake: str = ""  # what is wrong with its folder or its backbone
 
 
-class Trained(Answer):
+class Trained(Reply):
     size: int
     loss: float
 
 
-class Scored(Answer):
+class Scored(Reply):
     accuracy: float = Field(ge=0, le=1)
 
 

@@ -12,11 +12,11 @@ from ...data.names import check_names, one_spelling
 from ...display import notify
 from ...errors import InputError
 from ...runs.folder import RunFolder
-from ...runs.records import as_begun
+from ...runs.identity import as_begun
 from ...toml_files import read_toml, validate
 from ..server import Server
 from ..setup import federated_header, make_task
-from .messages import Order
+from .messages import Request
 from .nodes import Nodes
 
 app = ServerApp()
@@ -51,7 +51,7 @@ def serve(grid: Grid, path: Path) -> None:
     run = RunFolder(path.parent / Path(file.out).expanduser())
     given = as_begun(file.algorithm, file.hparams, run)
     task = make_task(file.algorithm, classes, given, (), rounds=file.rounds, seed=file.seed)
-    order = Order(
+    request = Request(
         algorithm=file.algorithm,
         classes=classes,
         settings=task.settings.model_dump(),
@@ -61,7 +61,7 @@ def serve(grid: Grid, path: Path) -> None:
     )
     with run.claimed():
         run.refuse_foreign()
-        nodes = Nodes(grid, order, file.timeout)
+        nodes = Nodes(grid, request, file.timeout)
         args = {
             "checkpoint_freq": file.checkpoint_freq,
             "test_envs": [],

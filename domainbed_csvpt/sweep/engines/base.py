@@ -1,4 +1,4 @@
-"""What an engine is: something that has a job function called once for each folder."""
+"""The interface of an engine, which calls the job function once for each job's folder."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -21,8 +21,7 @@ class JobCall:
     """One call of the job function. It travels between machines, so it holds only names."""
 
     folder: str
-    wait: bool  # for another runner that has the job
-
+    wait: bool  # whether to wait for another runner that has the job
     until: int | None = None  # the step to pause at
 
     def __call__(self) -> JobResult:
@@ -31,6 +30,6 @@ class JobCall:
         )
 
 
-# An engine yields the outcomes since it last did, about every POLL_SECONDS, until it has no more.
+# An engine yields the new results about every POLL_SECONDS, until all jobs have ended.
 Engine = Callable[[Sequence[JobCall]], Iterator[list[JobResult]]]
 EngineStarter = Callable[[], AbstractContextManager[Engine]]

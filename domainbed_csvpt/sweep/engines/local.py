@@ -32,7 +32,7 @@ class _Worker:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 text=True,
-                start_new_session=True,  # Ctrl-C is for the runner, which then stops it
+                start_new_session=True,  # only the runner gets Ctrl-C, and it stops the worker
             )
         process = self._process
         assert process.stdin and process.stdout

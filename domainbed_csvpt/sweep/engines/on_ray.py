@@ -14,7 +14,7 @@ from ...overrides import overridden
 from .base import POLL_SECONDS, Engine, JobCall, JobResult
 
 _RETRIES = 5  # for a job whose node or worker died
-_SPARE = 8
+_SPARE = 8  # tasks that are submitted beyond what the cluster can run
 _FORWARDED = ("CSVPT_", "HF_")
 
 
@@ -38,7 +38,7 @@ def start() -> Iterator[Engine]:
 
 
 def without_dashboard() -> AbstractContextManager[object]:
-    """Keeps Ray from starting its dashboard process.
+    """Keep Ray from starting its dashboard process.
 
     It does so even with `include_dashboard=False` and usage statistics off, and that process
     asks three clouds' metadata services where it is running.
@@ -49,13 +49,13 @@ def without_dashboard() -> AbstractContextManager[object]:
 
 def _run(ray: Any, tasks: Sequence[JobCall]) -> Iterator[list[JobResult]]:
     remote, given = ray.remote(max_retries=_RETRIES, max_calls=0)(_call), _given_share()
-    # A worker that has used a GPU keeps it, though Ray would give it to another task. So it ends.
+    # A worker keeps the GPU that it has used, so it must end before Ray gives that to another task.
     once = ray.remote(max_retries=_RETRIES, max_calls=1)(_call)
     environment = {k: v for k, v in os.environ.items() if k.startswith(_FORWARDED)}
     paths = [os.path.abspath(path) for path in sys.path]
     waiting, pending = deque(tasks), dict[Any, JobCall]()
     while waiting or pending:
-        # Nodes come and go, so a job's share is settled late. Those in excess make a cluster grow.
+        # Nodes come and go, so resources are chosen late. Queued tasks make a cluster scale up.
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         share = given or _share(nodes)
         slots = sum(node.get("GPU", 1) for node in nodes)
@@ -64,14 +64,14 @@ def _run(ray: Any, tasks: Sequence[JobCall]) -> Iterator[list[JobResult]]:
             pending[call.remote(waiting[0], environment, paths)] = waiting[0]
             waiting.popleft()
         ready, _ = ray.wait(list(pending), num_returns=len(pending), timeout=POLL_SECONDS)
-        outcomes = []
+        results = []
         for reference in ready:
             task = pending.pop(reference)
             try:
-                outcomes.append(ray.get(reference))
+                results.append(ray.get(reference))
             except ray.exceptions.RayError as error:
-                outcomes.append(JobResult(task.folder, "failed", describe(error)))
-        yield outcomes
+                results.append(JobResult(task.folder, "failed", describe(error)))
+        yield results
 
 
 def _given_share() -> dict[str, Any]:
@@ -83,7 +83,7 @@ def _given_share() -> dict[str, Any]:
 
 
 def _share(resources: Sequence[dict[str, float]]) -> dict[str, float]:
-    """One job for each GPU. A cluster that has none gives a job as many cores as a node has."""
+    """Return a job's resources: one GPU, or a whole node's cores in a cluster without GPUs."""
     if gpu_nodes := [node for node in resources if node.get("GPU")]:
         return {"num_gpus": 1, "num_cpus": min(n.get("CPU", 0) // n["GPU"] for n in gpu_nodes)}
     return {"num_cpus": min((node["CPU"] for node in resources if node.get("CPU")), default=1)}

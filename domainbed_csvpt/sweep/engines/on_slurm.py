@@ -18,7 +18,7 @@ from .base import POLL_SECONDS, Engine, JobCall, JobResult
 from .slurm_settings import array_size, ask, parameters
 
 _TIMEOUTS = 20  # how often a job may run out of time and go on from its checkpoint
-_QUEUE_SECONDS = 15  # between questions to the controller
+_QUEUE_SECONDS = 15  # between two queries to the controller
 # How Slurm refuses more jobs than a site lets one user queue.
 _QUEUE_IS_FULL = re.compile(r"MaxSubmit|submit limit|temporarily unable|array spec", re.IGNORECASE)
 
@@ -31,7 +31,7 @@ class _Requeued:
         return self.task()
 
     def checkpoint(self) -> Any:
-        """What submitit is to requeue: the same task, which resumes by itself."""
+        """Tell submitit to requeue the same task, which resumes by itself."""
         return import_extra("submitit", "slurm").helpers.DelayedSubmission(self)
 
 
@@ -44,7 +44,7 @@ def start() -> Iterator[Engine]:
 
 
 class _Submitter:
-    """Submits as much as the site takes, and the rest as the queue drains."""
+    """Submits as many jobs as the site allows, and the rest as the queue empties."""
 
     def __init__(self, submitit: Any, given: dict[str, Any], tasks: Sequence[JobCall]) -> None:
         self.waiting, self.pending = list(tasks), dict[Any, JobCall]()
@@ -85,8 +85,8 @@ def _run(
     submitter = _Submitter(submitit, given, tasks)
     submitter.submit()
     pending = submitter.pending
-    # submitit learns of a killed job from sacct, which not every cluster has; squeue always is.
-    # A job counts as lost at the second look, since its result may be slow to cross the network.
+    # submitit finds killed jobs with sacct, which some clusters lack. All clusters have squeue.
+    # A job is lost once it is missing twice, because its result file may be slow to appear.
     asked, absent = time.monotonic(), set[Any]()
     while pending or submitter.waiting:
         time.sleep(POLL_SECONDS)
@@ -101,10 +101,10 @@ def _run(
                 gone = {job for job in pending if job.job_id not in queued}
                 lost, absent = gone & absent, gone
         ended = [job for job in pending if job in lost or job.paths.result_pickle.exists()]
-        yield [_outcome(job, pending.pop(job)) for job in ended]
+        yield [_result(job, pending.pop(job)) for job in ended]
 
 
-def _outcome(job: Any, task: JobCall) -> JobResult:
+def _result(job: Any, task: JobCall) -> JobResult:
     if not job.paths.result_pickle.exists():
         cause = f"Slurm ended job {job.job_id} before it finished: see {job.paths.stderr}"
         return JobResult(task.folder, "failed", cause)

@@ -1,4 +1,4 @@
-"""CSVPT_SLURM and the site's own settings -> submitit's parameters."""
+"""Builds submitit's parameters from CSVPT_SLURM and the site's own settings."""
 
 import json
 import math
@@ -48,13 +48,13 @@ def array_size() -> int:
 
 
 def ask(*command: str) -> str | None:
-    """A Slurm command's answer, or None while the controller gives none."""
+    """Return a Slurm command's output, or None if it fails."""
     answer = subprocess.run(command, capture_output=True, text=True, check=False)
     return None if answer.returncode else answer.stdout
 
 
 def _has_gpus(partitions: str | None) -> bool:
-    """In those partitions, or else in the default one, which sinfo marks with a star."""
+    """Return whether these partitions, or else the default one (starred by sinfo), have GPUs."""
     partitions = partitions or os.environ.get("SBATCH_PARTITION")
     for line in (ask("sinfo", "--noheader", "--format=%P %G") or "").splitlines():
         name, _, resources = line.partition(" ")
@@ -65,7 +65,7 @@ def _has_gpus(partitions: str | None) -> bool:
 
 
 def _minutes(time: object) -> int:
-    """submitit reckons with the number when it requeues, so sbatch's other forms become one."""
+    """Convert any of sbatch's time formats to minutes, which submitit needs to requeue a job."""
     found = re.fullmatch(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?", str(time).removesuffix(".0"))
     if not found:
         raise InputError(f'CSVPT_SLURM: time is {time!r}, but should be minutes, or like "4:00:00"')

@@ -1,4 +1,4 @@
-"""The worker process of the `csvpt` engine: tasks come on stdin, outcomes go to stdout."""
+"""The worker process of the `csvpt` engine: tasks come on stdin, results go to stdout."""
 
 import json
 import os
