@@ -2,13 +2,14 @@
 
 import json
 import shutil
+from collections import Counter
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 from sklearn import metrics
-from support import CLASSES, DOMAINS, save_clip, save_timm
+from support import CLASSES, DOMAINS, ROOT, read_records, save_clip, save_timm
 
 import domainbed_csvpt
 from domainbed_csvpt.data import augment
@@ -50,6 +51,64 @@ def test_classes_go_by_name_and_absent_ones_can_be_masked(csvpt, run, data, tmp_
     assert plain["accuracy"] == whole[worst]["accuracy"] < masked["accuracy"] == 1
     shutil.copytree(data / "art/red", tmp_path / "reed")
     assert "did you mean 'red'" in csvpt("evaluate", run, tmp_path, status=2).err
+
+
+def test_confusions_are_those_of_what_predict_says(csvpt, run, data):
+    answers = domainbed_csvpt.load(run).classify(data)
+    wrong = Counter((a["path"].split("/")[-2], a["label"]) for a in answers)
+    wrong = {pair: count for pair, count in wrong.items() if pair[0] != pair[1]}
+    confusions = lines_of(csvpt("evaluate", run, data, "--json"))[-1]["confusions"]
+    assert [c["images"] for c in confusions] == sorted(wrong.values(), reverse=True)[:5] != []
+    assert all(wrong[c["label"], c["predicted"]] == c["images"] for c in confusions)
+    assert f"{confusions[0]['images']} of 40" in csvpt("evaluate", run, data).out
+
+
+def test_the_score_stands_beside_what_the_model_promised(csvpt, run, data, monkeypatch):
+    best = max(np.mean([r[f"env{i}_out_acc"] for i in range(3)]) for r in read_records(run))
+    assert f"promised {best:.1%} on held-out" in csvpt("evaluate", run, data / "sketch").out
+    monkeypatch.chdir(ROOT / "tests/fixtures/format-1")
+    of_auto = "runs-98c3f22/auto/finished", data / "sketch"
+    assert "promised 88.9% (68.4% to 95.9%) on a new domain" in csvpt("evaluate", *of_auto).out
+    assert lines_of(csvpt("evaluate", *of_auto, "--json"))[-1]["expected_accuracy"] > 0.888
+
+
+def test_a_score_below_the_commonest_class_gets_a_warning(csvpt, run, data, tmp_path):
+    for answer in domainbed_csvpt.load(run).classify(data / "sketch"):
+        for name, shift in (("right", 0), ("wrong", 1)):
+            folder = tmp_path / name / CLASSES[CLASSES.index(answer["label"]) - shift]
+            folder.mkdir(parents=True, exist_ok=True)
+            shutil.copy(answer["path"], folder / "-".join(answer["path"].split("/")[-2:]))
+    result = csvpt("evaluate", run, tmp_path, "--json")
+    share = max(len(list(folder.iterdir())) for folder in (tmp_path / "wrong").iterdir()) / 30
+    assert lines_of(result)[1]["majority_accuracy"] == share
+    assert result.err.count("warning") == 1 and "wrong scored 0.0%" in result.err
+    assert f"commonest class would score {share:.1%}" in result.err
+
+
+def test_unknown_classes_are_reported_apart_on_request(csvpt, run, data, tmp_path):
+    site = shutil.copytree(data / "sketch", tmp_path / "site")
+    (expected,) = lines_of(csvpt("evaluate", run, site, "--json"))
+    shutil.copytree(data / "art/red", site / "grey")
+    refusal = csvpt("evaluate", run, site, status=2).err
+    assert "grey: rename them, or pass --allow-unknown" in refusal and "did you mean" not in refusal
+    (found,) = lines_of(csvpt("evaluate", run, site, "--json", "--allow-unknown-classes"))
+    assert (found["images"], found["accuracy"]) == (30, expected["accuracy"])
+    labels = Counter(a["label"] for a in domainbed_csvpt.load(run).classify(site / "grey"))
+    (grey,) = found["unknown_classes"]
+    assert grey["images"] == labels[grey["predicted"]] == max(labels.values())
+    assert (grey["label"], grey["class_images"]) == ("grey", 10)
+    for name in CLASSES:
+        shutil.rmtree(site / name)
+    assert (
+        "knows only blue" in csvpt("evaluate", run, site, "--allow-unknown-classes", status=2).err
+    )
+
+
+def test_a_domain_named_all_is_not_taken_for_the_total(csvpt, run, data, tmp_path):
+    for old, new in (("art", "all"), ("sketch", "other")):
+        shutil.copytree(data / old, tmp_path / new)
+    scores = lines_of(csvpt("evaluate", run, tmp_path, "--json"))
+    assert {s["domain"]: s["images"] for s in scores} == {"all": 30, "other": 30, "(all)": 60}
 
 
 def test_groups_widen_the_interval(csvpt, run, data, tmp_path):

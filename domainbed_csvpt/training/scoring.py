@@ -1,92 +1,134 @@
-"""Scores a stored model on labelled images that it may never have seen."""
+"""Scores a stored model on labelled images, for `csvpt evaluate`."""
 
+import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 from unicodedata import normalize
 
 import numpy as np
 import torch
-from tqdm import tqdm
 
-from ..config import Settings, unknown
+from ..config import Settings
 from ..data.copies import clusters_of, group_mates, near_copies
 from ..data.domains import NO_DOMAIN, Domain
-from ..data.feeds import ImageFeed, plain_requests
 from ..data.reading import list_data, readable
 from ..data.splits import Indices
 from ..display import notify
 from ..errors import InputError
+from ..features.embedding import embed, logits_of
 from ..hardware import default_device
-from ..model.classifier import Classifier
-from ..runs.folder import RECORDS, RunFolder
+from ..runs.folder import RunFolder
+from ..runs.identity import FILES_KEY
 from ..runs.loading import load
+from ..runs.predictions import Predictions
+from ..runs.promises import promise_of
 from ..runs.scores import from_logits, part_of, scores_of
-from .evaluate import check_finite
 
-ALL = "all"
+_CONFUSIONS = 5  # how many are reported
 
 
-def examine(
-    run: Path, data: Path, columns: Mapping[str, str], reading: Settings, only_present: bool
+def score_run(
+    run: Path,
+    data: Path,
+    columns: Mapping[str, str],
+    reading: Settings,
+    *,
+    only_present: bool,
+    allow_unknown: bool,
 ) -> list[dict[str, Any]]:
-    """The scores of each domain, and last those of all the images."""
+    """Return the scores of each domain, and last those of all the images."""
     domains, classes = list_data(data, columns, trains=False)
-    model = load(run).to(default_device())
-    places = _places(classes, model.classes)
+    model, promise = load(run).to(default_device()), promise_of(run)
+    names, numbers = _class_numbers(classes, model.classes, allow_unknown)
     reading = reading.changed(bit_depth=reading.bit_depth or model._settings.bit_depth)
     domains, notes = readable(domains, (), reading)
-    if not (domains := [domain for domain in domains if domain.paths]):
-        raise InputError(f"no image in {data} can be read")
-    seen = _trained_on(run, domains)
-    if seen:
+    domains = [domain for domain in domains if domain.paths]
+    if not any((numbers[domain.labels] < len(model.classes)).any() for domain in domains):
+        raise InputError(f"no image of the model's classes in {data} can be read")
+    if seen := _trained_on(run, domains):
         notes.append(f"the model was trained on {', '.join(seen)}, which flatters those scores")
     for note in notes:
         notify(note)
-    domains = [replace(domain, labels=places[domain.labels]) for domain in domains]
-    labels = np.concatenate([domain.labels for domain in domains])
-    features = _features(model, domains)
-    with torch.no_grad():
-        logits = model.head(features).cpu()
-    check_finite(logits, "a prediction")
+
+    features = embed(model, domains)
+    logits, labels = logits_of(model, features), numbers[features.y.numpy()]
     if only_present:
         logits[:, np.setdiff1d(range(len(model.classes)), labels)] = -torch.inf
-    clusters = clusters_of(len(labels), near_copies(domains, features.cpu()), group_mates(domains))
-    numbers = np.repeat(range(len(domains)), [len(domain.paths) for domain in domains])
-    parts = [(d.name, numbers == i) for i, d in enumerate(domains) if d.name != NO_DOMAIN]
-    found = from_logits(logits, labels)
+    predictions, known = from_logits(logits, labels), labels < len(model.classes)
+    clusters = clusters_of(len(labels), near_copies(domains, features.x), group_mates(domains))
+    masks = {d.name: known & (features.domains == i) for i, d in enumerate(domains)}
+    total = "all"
+    while total in masks:  # a domain has that name
+        total = f"({total})"
+    lines = [
+        {"domain": name} | _scores(part_of(predictions, mask), clusters[mask], names)
+        for name, mask in (masks | {total: known}).items()
+        if name != NO_DOMAIN and mask.any()
+    ]
+    for line in lines[:-1] or lines:
+        if len(line["by_class"]) > 1 and line["accuracy"] < line["majority_accuracy"]:
+            notify(
+                f"warning: {line['domain']} scored {line['accuracy']:.1%}, but always answering "
+                f"its commonest class would score {line['majority_accuracy']:.1%}"
+            )
+    # Each unknown class keeps only its commonest prediction.
+    unknown = {row["label"]: row for row in _confusions(part_of(predictions, ~known), names)[::-1]}
+    lines[-1] |= promise._asdict() | {"unknown_classes": [unknown[c] for c in sorted(unknown)]}
+    return lines
+
+
+def _scores(predictions: Predictions, clusters: Indices, names: Sequence[str]) -> dict[str, Any]:
+    return scores_of(predictions, clusters, names) | {
+        "majority_accuracy": int(predictions.labels.bincount().max()) / len(clusters),
+        "confusions": _confusions(predictions, names)[:_CONFUSIONS],
+    }
+
+
+def _confusions(predictions: Predictions, names: Sequence[str]) -> list[dict[str, Any]]:
+    """Count each pair of a true class and another predicted class, commonest first."""
+    labels, predicted = predictions.labels.tolist(), predictions.predicted.tolist()
+    sizes, pairs = Counter(labels), Counter(zip(labels, predicted, strict=True))
     return [
-        {"domain": name} | scores_of(part_of(found, own), clusters[own], model.classes)
-        for name, own in [*parts, (ALL, numbers >= 0)]
+        {"label": names[a], "predicted": names[b], "images": count, "class_images": sizes[a]}
+        for (a, b), count in pairs.most_common()
+        if a != b
     ]
 
 
-def _places(classes: Sequence[str], known: Sequence[str]) -> Indices:
-    """The model's number for each of the data's classes."""
+def _class_numbers(
+    classes: Sequence[str], known: Sequence[str], allow_unknown: bool
+) -> tuple[list[str], Indices]:
+    """Return the known names followed by the unknown ones, and each class's place among them."""
     numbers = {normalize("NFC", name): i for i, name in enumerate(known)}
-    if strays := [name for name in classes if normalize("NFC", name) not in numbers]:
-        raise InputError(
-            f"the model lacks {len(strays)} of the data's classes ({', '.join(strays[:10])}): "
-            f"rename them or take them out. {unknown('class', strays[0], known)[:400]}"
-        )
-    return np.array([numbers[normalize("NFC", name)] for name in classes])
+    unknown = [name for name in classes if normalize("NFC", name) not in numbers]
+    if unknown and not (allow_unknown and len(unknown) < len(classes)):
+        shown = ", ".join(name + _suggestion(name, known) for name in unknown[:10])
+        remedy = "rename them, or pass --allow-unknown-classes to report them apart"
+        if len(unknown) == len(classes):
+            remedy = f"it knows only {', '.join(known)[:300]}"
+        raise InputError(f"the model lacks {len(unknown)} of the data's classes, {shown}: {remedy}")
+    numbers |= {normalize("NFC", name): len(known) + i for i, name in enumerate(unknown)}
+    return [*known, *unknown], np.array([numbers[normalize("NFC", name)] for name in classes])
+
+
+def _suggestion(name: str, known: Sequence[str]) -> str:
+    """Suggest a known class only if `name` looks like a typing mistake for it."""
+    similar = {
+        other.casefold(): other
+        for other in known
+        if abs(len(other) - len(name)) <= 1 and re.findall(r"\d", other) == re.findall(r"\d", name)
+    }
+    close = get_close_matches(name.casefold(), similar, n=1, cutoff=0.85)
+    return f" (did you mean {similar[close[0]]!r}?)" if close else ""
 
 
 def _trained_on(run: Path, domains: Sequence[Domain]) -> list[str]:
-    """Those that are, file for file, a training domain of a run of `fit` or `auto`."""
-    if not (run / RECORDS).is_file() or not (records := RunFolder(run).read_records()):
+    """Return the domains that are, file for file, a training domain of the run."""
+    if not (records := RunFolder(run).scan_records()[0]):
         return []
-    digests = enumerate(records[0]["args"].get("data_digest", "").split("-"))
+    digests = enumerate(records[0]["args"].get(FILES_KEY, "").split("-"))
     sources = tuple(d for i, d in digests if d and i not in records[0]["args"]["test_envs"])
     return [domain.name for domain in domains if domain.signature.content.startswith(sources)]
-
-
-@torch.no_grad()
-def _features(model: Classifier, domains: Sequence[Domain]) -> torch.Tensor:
-    feed = ImageFeed(domains, model.image_size, default_device(), cached=False)
-    requests = [
-        r for i, d in enumerate(domains) for r in plain_requests(i, np.arange(len(d.paths)))
-    ]
-    batches = tqdm(feed.batches(requests), total=len(requests), unit="batch", delay=2, leave=False)
-    return torch.cat([model.features(x) for x, _ in batches])
