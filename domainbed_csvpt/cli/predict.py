@@ -6,10 +6,9 @@ from json import dumps
 from pathlib import Path
 from typing import Annotated, Any
 
-from tqdm import tqdm
 from typer import Argument, Option
 
-from ..display import csv_line, for_spreadsheet, notify, visible
+from ..display import csv_line, for_spreadsheet, notify, progress_bar, visible
 from ..errors import InputError
 from .options import StoredRun
 
@@ -20,7 +19,7 @@ def predict(
     json: Annotated[bool, Option("--json", help="One JSON object a line.")] = False,
     csv: Annotated[bool, Option("--csv", help="CSV, with every class's probability.")] = False,
     as_domainbed: Annotated[
-        bool, Option("--as-domainbed", help="Ignore EXIF rotation and transparency, as it does.")
+        bool, Option("--as-domainbed", help="Ignore EXIF rotation and transparency.")
     ] = False,
     bit_depth: Annotated[
         int | None,
@@ -29,6 +28,9 @@ def predict(
     min_confidence: Annotated[
         float, Option(metavar="P", help="Give no label where its probability is under this.")
     ] = 0.0,
+    reject_unfamiliar: Annotated[
+        bool, Option("--reject-unfamiliar", help="Give no label to images unlike the training set.")
+    ] = False,
 ) -> None:
     """Label images. Prints each one's path, label and probability.
 
@@ -38,42 +40,46 @@ def predict(
         raise InputError("--json and --csv are two formats: choose one")
     if not 0 <= min_confidence <= 1:
         raise InputError(f"--min-confidence is {min_confidence:g}, but should be from 0 to 1")
-    from ..data.decoding import refusing_truncated_files
     from ..hardware import default_device
-    from ..model.predicting import answer, images_at, probabilities
+    from ..model.predicting import Labeller, decoded_batches, images_at
     from ..runs.loading import load
 
-    form = "json" if json else "csv" if csv else "text"
-    # An unreadable image costs none of the others: it is named, and the end is an error.
     paths = chain(*map(images_at, images))
     model = load(run).to(default_device())
-    write, count, failures, abstained = _writer(form, model.classes), 0, 0, 0
-    with refusing_truncated_files(), tqdm(unit="image", delay=2, leave=False) as bar:
-        for path, result in probabilities(model, paths, as_domainbed, bit_depth):
-            if isinstance(result, InputError):
-                failures += 1
-                notify(str(result))
-            else:
-                write(line := answer(path, model.classes, result, min_confidence))
-                abstained += line["label"] is None
-            count += 1
-            bar.update()
-    if abstained:
-        notify(f"{abstained} of {count} images are under --min-confidence, and have no label")
+    labeller = Labeller(model, min_confidence, reject_unfamiliar)
+    bit_depth = bit_depth or model._settings.bit_depth
+    write = _writer("json" if json else "csv" if csv else "text", model.classes)
+    count = failures = unsure = unfamiliar = 0
+    with progress_bar(unit="image") as bar:
+        for batch in decoded_batches(paths, model.image_size, bit_depth, as_domainbed):
+            for _, result in batch:
+                if isinstance(result, InputError):  # the other images are still labelled
+                    failures += 1
+                    notify(str(result))
+            for answer in labeller.answers(batch, strict=False):
+                write(answer)
+                unsure += max(answer["probabilities"].values()) < min_confidence
+                unfamiliar += reject_unfamiliar and answer["unfamiliar"]
+            count += len(batch)
+            bar.update(len(batch))
+    if unsure:
+        notify(f"{unsure} of {count} images are under --min-confidence, and have no label")
+    if unfamiliar:
+        notify(f"{unfamiliar} of {count} images are unfamiliar, and have no label")
     if failures:
         raise InputError(f"{failures} of {count} images can't be read; the others are labelled")
 
 
 def _writer(form: str, classes: Sequence[str]) -> Callable[[dict[str, Any]], None]:
     def write(line: dict[str, Any]) -> None:
-        names, chances = (line["path"], line["label"] or ""), line["probabilities"].values()
+        names, values = (line["path"], line["label"] or ""), line["probabilities"].values()
         if form == "json":
             print(dumps(line))
         elif form == "csv":
-            numbers = (f"{p:.6f}" for p in (max(chances), *chances))
+            numbers = (f"{p:.6f}" for p in (max(values), *values))
             print(csv_line([*map(for_spreadsheet, names), *numbers]))
         else:
-            print(*map(visible, names), f"{max(chances):.3f}", sep="\t")
+            print(*map(visible, names), f"{max(values):.3f}", sep="\t")
 
     if form == "csv":
         print(csv_line(["path", "label", "probability", *(f"p({name})" for name in classes)]))
