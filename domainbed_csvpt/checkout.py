@@ -9,7 +9,7 @@ from .errors import InputError
 
 
 def find_checkout() -> Path | None:
-    """Where `domainbed` is imported from; else $DOMAINBED; else here; else ~/DomainBed."""
+    """Return the checkout on the Python path, in $DOMAINBED, here or in ~/DomainBed, if any."""
     spec = find_spec("domainbed")
     importable = [Path(p).parent for p in (spec and spec.submodule_search_locations) or []]
     named = os.environ.get("DOMAINBED")

@@ -1,4 +1,4 @@
-"""The TOML files that users type, checked against a model."""
+"""Reads users' TOML files, and checks them against a pydantic model."""
 
 import tomllib
 from pathlib import Path
@@ -12,21 +12,22 @@ from .files import read_text
 
 Model = TypeVar("Model", bound=BaseModel)
 
-
 _MOST_DEPTH = 20
 _MOST_BYTES = 10**7
 
 
 def read_toml(path: Path) -> dict[str, Any]:
     if path.is_file() and path.stat().st_size > _MOST_BYTES:
-        raise InputError(f"{path} is larger than {_MOST_BYTES // 10**6} MB: it is no settings file")
+        raise InputError(
+            f"{path} is larger than {_MOST_BYTES // 10**6} MB: it is not a settings file"
+        )
     try:
         content = tomllib.loads(read_text(path))
     except RecursionError:
         raise _too_deep(path) from None
     except tomllib.TOMLDecodeError as error:
         raise InputError(
-            f"{path} is no valid TOML: {error}. Text goes in straight quotes, "
+            f"{path} is not valid TOML: {error}. Text goes in straight quotes, "
             "and a Windows path in single ones"
         ) from error
     level: list[Any] = [content]

@@ -129,8 +129,8 @@ def test_records_cut_anywhere_count_only_if_whole_and_done(cut, done, tmp_path_f
     (run / "results.jsonl").write_bytes(kept := whole[: round(cut * len(whole))])
     if not done:
         (run / "done").unlink()
-    runs, left_out = read_runs(run.parent)
-    assert len(runs) + len(left_out) == 1
+    runs, skipped = read_runs(run.parent)
+    assert len(runs) + len(skipped) == 1
     assert bool(runs) == (done and kept.strip() == whole.strip())
 
 
@@ -255,3 +255,57 @@ def test_a_mistake_is_status_2(arguments, message, csvpt, tmp_path, monkeypatch)
     (tmp_path / "empty").mkdir()
     write_row(tmp_path / "sweep", "VPT", 0.5)
     assert message in csvpt("report", *arguments, status=2).err
+
+
+def test_pooled_selection_weighs_each_source_by_its_size(csvpt, lines, tmp_path):
+    # Step 5 has the better mean, 0.70 against 0.60. Step 9 has more images right: 81 against 56.
+    validation = {0: (0.1, 0.1, 0.1), 5: (0.9, 0.7, 0.5), 9: (0.4, 0.5, 0.9)}
+
+    def accuracy(step, domain, split):
+        return validation[step][domain - 1] if domain else step / 10
+
+    write_run(tmp_path, "VPT", [0], accuracy, validation_sizes=[500, 10, 10, 80])
+    [mean] = lines(tmp_path, domain="art_painting")
+    [pooled] = lines(tmp_path, "--selection", "pooled", selection="pooled", domain="art_painting")
+    assert (mean["accuracy"], pooled["accuracy"]) == (0.5, 0.9)
+    assert pooled["chosen"][0]["validation"] == pytest.approx(0.81)
+    old = write_run(tmp_path, "VPT", [1], accuracy)
+    shown = csvpt("report", tmp_path, "--selection", "pooled").out
+    assert re.search(rf"{old.name}.*lack the sizes", shown)
+    assert "pooled" not in csvpt("report", tmp_path).out.replace(str(tmp_path), "")
+
+
+def test_coop_has_its_published_figure_and_its_place(csvpt, lines, tmp_path):
+    for name in ("VPT", "CoOp", "TextLDA", "ZeroShot"):
+        write_row(tmp_path, name, 0.9, given=CLIP)
+    found = [(line["algorithm"], line["published"]) for line in lines(tmp_path)]
+    assert found == [("ZeroShot", None), ("TextLDA", None), ("CoOp", 0.964), ("VPT", 0.966)]
+    assert r"MoE\textsuperscript{2}" in csvpt("report", tmp_path, "--format", "latex").out
+
+
+def test_the_costs_show_only_parameter_counts_that_a_model_had(csvpt, tmp_path):
+    for run, count in zip(write_row(tmp_path, "VPT", 0.5), (1000, 1000, 4000, 4000), strict=True):
+        (run / "run.json").write_text(json.dumps({"trained_parameters": count}))
+    assert re.search(r"VPT +PACS +1,000 to 4,000 ", csvpt("report", tmp_path).out)
+
+
+def test_latex_breaks_a_label_only_between_words(csvpt, tmp_path):
+    names = ["hf:facebook/dinov2-with-registers-small", "timm:vit-base-patch16-clip-224.openai"]
+    for name in names:
+        write_row(tmp_path, "VPT", 0.5, given={"backbone": name})
+    latex = csvpt("report", tmp_path, "--format", "latex").out
+    assert all(rf"VPT\\ (backbone={name})" in latex for name in names)
+
+
+@pytest.mark.parametrize("metric", ["accuracy", "worst-domain"])
+def test_no_summary_has_the_name_of_a_domain_or_dataset(metric, csvpt, tmp_path):
+    names = ["all", "average", "trials", "worst"]
+    for dataset in ("average", "Mine"):
+        write_row(tmp_path, "VPT", 0.5, names=names, dataset=dataset)
+    command = "report", tmp_path, "--selection", "oracle", "--metric", metric
+    found = [*map(json.loads, csvpt(*command, "--json").out.splitlines())]
+    assert len({(line["dataset"], line["test_domain"]) for line in found}) == len(found) == 11
+    assert [x["test_domain"] for x in found if not x["is_summary"]] == names * 2
+    assert found[-1]["dataset"] == "(average)"
+    headers = [x.split() for x in re.findall(r"^algorithm .*", csvpt(*command).out, re.M)]
+    assert len(headers) == 3 and all(len(set(header)) == len(header) for header in headers)

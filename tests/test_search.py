@@ -142,3 +142,31 @@ def test_one_source_gives_a_table_of_sources_by_targets(write, csvpt, data, in_p
     shown = csvpt("report", tmp_path / "out", "--selection", "training-domain").out
     assert len(records) == 8 and re.search(rf"LogisticProbe +cartoon +{expected}\n", shown)
     assert re.search(r"^LogisticProbe( +[\d.]+){5} +1$", shown, re.M)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "key", "space", "kind"),
+    [
+        ("ANDMask", "tau", "uniform = [0.5, 1]", float),
+        ("ANDMask", "tau", "uniform = [0, 1]", float),
+        ("IGA", "penalty", "log_uniform = [0.1, 10]", float),
+        ("IRM", "irm_penalty_anneal_iters", "log_uniform = [1e1, 1e4]", int),
+        ("EQRM", "eqrm_burnin_iters", "uniform = [100, 200]", int),
+        ("DANN", "mlp_depth", "uniform = [2.5, 9.5]", int),
+        ("VPT", "patience", "uniform = [1, 9]", int),
+    ],
+)
+def test_only_a_setting_that_counts_something_is_drawn_whole(algorithm, key, space, kind, write):
+    found = draws(plan(write(algorithm, f"[search]\n{key} = {{ {space} }}")), algorithm, key)[1:]
+    low, high = json.loads(space.partition("=")[2])
+    assert all(type(value) is kind and low <= value <= high for value in found)
+    assert len(set(found)) > 1
+
+
+def test_a_method_that_no_draw_affects_runs_once(write):
+    def counts(tables):
+        names = [j.args["algorithm"] for j in plan(write("ZeroShot LogisticProbe VPT", tables))]
+        return [names.count(name) for name in ("ZeroShot", "LogisticProbe", "VPT")]
+
+    assert counts("") == counts("[search]\nweight_decay = [0.1, 0.2]") == [1, 1, 4]
+    assert counts("[search]\nimage_size = [16, 32]") == [4, 4, 4]

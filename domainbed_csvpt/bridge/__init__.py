@@ -1,4 +1,4 @@
-"""All that is registered in DomainBed. `import domainbed_csvpt.bridge` registers by hand.
+"""Registers this package in DomainBed. Importing it does so without the start-up hook.
 
 Each module that extends DomainBed does so in its last lines, so either import order works.
 """

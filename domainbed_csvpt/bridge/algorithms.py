@@ -1,4 +1,4 @@
-"""Our methods as subclasses of DomainBed's `Algorithm`."""
+"""Registers our methods as subclasses of DomainBed's `Algorithm`."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""The stock algorithms that need more than a featurizer to fine-tune our ViTs, or can't at all."""
+"""Adapts stock algorithms to fine-tune our backbones, and refuses those that can't."""
 
 import inspect
 from contextlib import suppress
@@ -35,7 +35,7 @@ def _obstacle(kind: type, has_cuda: bool) -> str | None:
 
 
 def device_for(algorithm_class: type) -> torch.device:
-    """Stock DANN and others put a tensor on "cuda" or else on the CPU, and so can't use MPS."""
+    """Return the device to train on. A stock algorithm whose code names CUDA can't use MPS."""
     device = default_device()
     if device.type in ("cpu", "cuda") or hasattr(algorithm_class, "csvpt_name"):
         return device
@@ -64,7 +64,7 @@ def adapt_stock_algorithms(algorithms: Any) -> None:
 
 
 def _allow_second_derivatives(algorithm_class: Any) -> None:
-    """Fused attention has none."""
+    """Make `update` use plain attention, since fused attention has no second derivatives."""
     stock_update = algorithm_class.update
 
     @wraps(stock_update)

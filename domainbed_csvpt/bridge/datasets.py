@@ -1,7 +1,6 @@
-"""Wraps DomainBed's datasets, the first place that sees a run's final `hparams`."""
+"""Wraps DomainBed's datasets, since they are the first to receive a run's final `hparams`."""
 
 import inspect
-import sys
 from collections.abc import Sequence
 from functools import wraps
 from pathlib import Path
@@ -11,6 +10,7 @@ import torch
 from domainbed import datasets
 from torch.utils.data import TensorDataset
 from torchvision import transforms
+from torchvision.datasets import ImageFolder
 
 from ..backbones import Backbone
 from ..config import (
@@ -27,11 +27,12 @@ from ..hardware import usable_cores
 from ..methods.base import Method
 from ..methods.registry import find_method
 from ..runs.costs import write_costs
+from ..runs.identity import IMAGES_KEY, SIZES_KEY, images_digest
 from ..training.activations import Activations
 from .feeds import domain_of, is_stock_folder, keep_augmentations
 from .image_folders import wrap_image_folders
 from .named_datasets import register_from_environment
-from .names import exiting_on_mistakes
+from .names import exiting_on_mistakes, script_arguments
 from .settings import resolve, uses_our_backbone
 
 
@@ -71,9 +72,9 @@ def _adapt(dataset: Any, test_envs: Sequence[int], hparams: dict[str, Any]) -> N
     for domain in domains:
         keep_augmentations(domain, hparams.get("augmentations", AUGMENTATIONS))
     dataset.N_STEPS = STEPS_BY_DATASET.get(type(dataset).__name__, dataset.N_STEPS)
-    # Each of about three loaders a domain starts this many processes.
+    # Each domain has about three loaders, and each loader starts this many processes.
     dataset.N_WORKERS = min(dataset.N_WORKERS, usable_cores() // len(domains))
-    if args := _args_of_stock_train():
+    if args := script_arguments("train"):  # it would hang on a batch that is larger than a split
         names = hparams.get(DOMAINS_KEY) or [f"number {i}" for i in range(len(domains))]
         sizes = dict(zip(names, map(len, domains), strict=False))
         check_splits(sizes, args.holdout_fraction, test_envs, hparams["batch_size"])
@@ -82,13 +83,15 @@ def _adapt(dataset: Any, test_envs: Sequence[int], hparams: dict[str, Any]) -> N
                 "stock train can't end a run early: patience needs --command_launcher csvpt"
             )
         write_costs(Path(args.output_dir), {})
+        held_out = [int(len(domain) * args.holdout_fraction) for domain in domains]
+        vars(args).update(images_identity(dataset) | {SIZES_KEY: held_out})  # `train` records them
 
 
 def _check_for_method(
     dataset: Any, hparams: dict[str, Any], backbone: Backbone, settings: Settings
 ) -> None:
-    method, args = find_method(hparams[ALGORITHM_KEY]), _args_of_stock_train()
-    # A method that studies whole splits in our loop needs many minibatches in any other.
+    method, args = find_method(hparams[ALGORITHM_KEY]), script_arguments("train")
+    # A method that fits whole splits in our loop needs many minibatches in any other loop.
     if method.default_steps and method.study is Method.study:
         dataset.N_STEPS = method.default_steps
     if args and settings.recorded()["averaging"] and settings.total_steps:
@@ -110,7 +113,7 @@ def _check_for_method(
 
 
 def _use_stored_features(dataset: Any, backbone: Backbone, settings: Settings) -> None:
-    """Stock `train` then hands the method features in place of unaugmented images."""
+    """Replace each domain's unaugmented images by their stored features."""
     envs = list(dataset)
     plain = [i for i, env in enumerate(envs) if is_stock_folder(env, backbone.image_size, False)]
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")  # as `train` chooses
@@ -121,7 +124,7 @@ def _use_stored_features(dataset: Any, backbone: Backbone, settings: Settings) -
 
 
 def _class_names(domains: list[Any]) -> list[str] | None:
-    """A dataset that builds its own ImageFolders has its labels by position."""
+    """Return the class names, if the domains have any. Raise if they differ between domains."""
     if not all(hasattr(domain, "classes") and hasattr(domain, "root") for domain in domains):
         return None
     everywhere = {name for domain in domains for name in domain.classes}
@@ -135,7 +138,7 @@ def _class_names(domains: list[Any]) -> list[str] | None:
 
 
 def _set_size(domain: Any, size: int) -> bool:
-    """Make the domain's own transform give `size`. Where it can't, the model resizes its input."""
+    """Set the output size of the domain's transform, and return whether that was possible."""
     steps = getattr(getattr(domain, "transform", None), "transforms", [])
     sized = [s for s in steps if isinstance(s, transforms.Resize | transforms.RandomResizedCrop)]
     for step in sized:
@@ -143,12 +146,11 @@ def _set_size(domain: Any, size: int) -> bool:
     return bool(sized)
 
 
-def _args_of_stock_train() -> Any:
-    # `train` tells no dataset its arguments, and hangs for ever on a batch larger than a split.
-    main = sys.modules["__main__"]
-    if getattr(main.__spec__, "name", None) != "domainbed.scripts.train":
-        return None
-    return main.args
+def images_identity(dataset: Any) -> dict[str, str]:
+    """Return what a run's `args` record of the images. Only image folders have a digest."""
+    if not all(isinstance(env, ImageFolder) for env in dataset):
+        return {}
+    return {IMAGES_KEY: images_digest([domain_of(env) for env in dataset])}
 
 
 def _register() -> None:

@@ -1,4 +1,4 @@
-"""The job function: what stock `train` does with one set of arguments, on our loop."""
+"""Runs one job: it does what stock `train` does with the same arguments, on our loop."""
 
 import gc
 import json
@@ -25,7 +25,6 @@ from ..data.splits import seed_hash
 from ..errors import InputError
 from ..methods.plugins import HOW_TO_ADD
 from ..methods.registry import find_method, registered
-from ..methods.settings import drawn
 from ..runs.folder import STOCK_MODEL, Record, RunFolder
 from ..sweep.jobs import Job
 from ..sweep.progress import ProgressWriter
@@ -33,13 +32,15 @@ from ..sweep.spec import DOMAINBEDS_SPACE
 from ..training.loop import Loop
 from ..training.plan import Plan
 from .baselines import device_for
+from .datasets import images_identity
 from .feeds import feed_for
+from .hparams import draw_values
 from .named_datasets import register_dataset
 from .settings import plain_values
 
 
 def train_job(job: Job, run: RunFolder, until: int | None) -> bool:
-    # The last job's compiled code and device memory must play no part in this one.
+    # Free the previous job's compiled code and device memory.
     torch.compiler.reset()
     gc.collect()
     with (
@@ -51,9 +52,7 @@ def train_job(job: Job, run: RunFolder, until: int | None) -> bool:
 
 def _train(job: Job, run: RunFolder, until: int | None) -> bool:
     args = job.args
-    if args["algorithm"] not in {*registered(), *vars(algorithms)}:
-        raise InputError(f"it needs the algorithm {args['algorithm']}: {HOW_TO_ADD}")
-    algorithm_class = vars(algorithms)[args["algorithm"]]
+    algorithm_class = _algorithm_class(args["algorithm"])
     hparams = job_hparams(job)
     ours = ALGORITHM_KEY in hparams
     random.seed(args["seed"])
@@ -71,7 +70,7 @@ def _train(job: Job, run: RunFolder, until: int | None) -> bool:
     kinds = hparams.get("augmentations", AUGMENTATIONS)
     device = device_for(algorithm_class)
     feed = feed_for(dataset, args["test_envs"], plan.data_augmentation, device, kinds)
-    header = {"args": args, "hparams": hparams}
+    header = {"args": args | images_identity(dataset), "hparams": hparams}
     print(json.dumps(header, sort_keys=True))
     # Our wrapper waits for the device at every step, as stock `train` needs; its method doesn't.
     loop = Loop(algorithm.method if ours else algorithm, feed, plan, run, header)
@@ -96,6 +95,19 @@ def _train(job: Job, run: RunFolder, until: int | None) -> bool:
     if ended := loop.train(ProgressWriter(run.path, plan.steps), on_checkpoint, until):
         save_as_stock(STOCK_MODEL)
     return ended
+
+
+def job_header(job: Job) -> Record:
+    """Return the `args` and `hparams` that the job would record, without building its model."""
+    _algorithm_class(job.args["algorithm"])
+    dataset = open_dataset(job, hparams := job_hparams(job))
+    return {"args": images_identity(dataset), "hparams": hparams}
+
+
+def _algorithm_class(name: str) -> Any:
+    if name not in {*registered(), *vars(algorithms)}:
+        raise InputError(f"it needs the algorithm {name}: {HOW_TO_ADD}")
+    return vars(algorithms)[name]
 
 
 def open_dataset(job: Job, hparams: dict[str, Any]) -> Any:
@@ -123,7 +135,7 @@ def job_hparams(job: Job) -> dict[str, Any]:
     draws = plain_values(hparams_registry.random_hparams(*names, seed))
     stock = {key: draws[key] for key, space in spaces.items() if space == DOMAINBEDS_SPACE}
     own = {key: space for key, space in spaces.items() if key not in stock}
-    return draws | given | stock | drawn(own, seed, defaults)
+    return draws | given | stock | draw_values(*names, own, seed)
 
 
 def job_plan(args: dict[str, Any], hparams: dict[str, Any], dataset: Any) -> Plan:

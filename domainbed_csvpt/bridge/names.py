@@ -1,25 +1,33 @@
-"""Which names in DomainBed are ours."""
+"""Small helpers for the code that runs inside DomainBed."""
 
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
+from typing import Any
 
 from ..errors import InputError
 from ..methods.registry import methods
 
 
 def is_ours(name: str) -> bool:
-    """False too for a name of ours that the user's fork has defined for itself."""
+    """Return whether `name` is one of our methods, and the user's fork has not redefined it."""
     if name not in methods():
         return False
     algorithms = import_module("domainbed.algorithms")
     return getattr(getattr(algorithms, name, None), "csvpt_name", None) == name
 
 
+def script_arguments(script: str) -> Any:
+    """Return the parsed arguments of DomainBed's `script`, or None if it is not what is running."""
+    main = sys.modules["__main__"]
+    is_running = getattr(main.__spec__, "name", None) == f"domainbed.scripts.{script}"
+    return getattr(main, "args", None) if is_running else None
+
+
 @contextmanager
 def exiting_on_mistakes() -> Iterator[None]:
-    """While registering, an exception would only be reported, and the run would go on."""
+    """Print an `InputError` as one line and exit. The import hook would only warn of it."""
     try:
         yield
     except InputError as error:

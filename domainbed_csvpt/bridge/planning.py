@@ -1,4 +1,4 @@
-"""A sweep file -> its jobs, built by DomainBed's own code, and checked before any of them runs."""
+"""Checks a sweep file, and builds its jobs with DomainBed's own code."""
 
 import json
 import re
@@ -20,6 +20,7 @@ from ..methods.base import Method
 from ..methods.registry import all_methods, find_method
 from ..methods.search import extremes
 from ..methods.settings import configure, ignored, setting_owners
+from ..runs.identity import CODE_KEY
 from ..sweep.jobs import Job
 from ..sweep.spec import DOMAINBEDS_SPACE, EVERY_KEY, SweepFile
 from .baselines import check_can_fine_tune
@@ -34,7 +35,7 @@ def plan_jobs(sweep: SweepFile, data_dir: Path | None, out: Path) -> list[Job]:
     for name, folder in sweep.folders.items():
         register_dataset(name, folder)
     _check_names(sweep, data_dir)
-    sweep.check_size(sum(len(_left_out(sweep, dataset)[0]) for dataset in sweep.datasets))
+    sweep.check_size(sum(len(_test_sets(sweep, dataset)[0]) for dataset in sweep.datasets))
     _check_settings(sweep)
     return [
         job
@@ -53,12 +54,12 @@ def _points(sweep: SweepFile, algorithm: str) -> Iterator[tuple[str, SweepFile]]
 def _ignored(algorithm: str, values: dict[str, Any]) -> set[str]:
     if is_ours(algorithm):
         return ignored(find_method(algorithm), values) | (values.keys() - setting_owners().keys())
-    heeded = registry_defaults(algorithm).keys() | FINE_TUNING_KEYS
-    if "lr_g" in heeded:  # an adversarial one has rates and decays of its own
-        heeded -= {"lr", "weight_decay"}
+    used = registry_defaults(algorithm).keys() | FINE_TUNING_KEYS
+    if "lr_g" in used:  # an adversarial algorithm has its own learning rates and decays
+        used -= {"lr", "weight_decay"}
     if uses_our_backbone(values):
-        heeded -= {"resnet18", "resnet50_augmix", "resnet_dropout"}
-    return values.keys() - heeded
+        used -= {"resnet18", "resnet50_augmix", "resnet_dropout"}
+    return values.keys() - used
 
 
 def domain_names(dataset: str) -> list[str]:
@@ -73,19 +74,19 @@ def _check_names(sweep: SweepFile, data_dir: Path | None) -> None:
         ("algorithm", sweep.algorithms, algorithms, algorithms.ALGORITHMS),
         ("dataset", sweep.datasets, datasets, datasets.DATASETS),
     ):
-        if strays := [name for name in names if not isinstance(vars(module).get(name), type)]:
-            raise InputError(unknown(kind, strays[0], listed))
+        if invalid := [name for name in names if not isinstance(vars(module).get(name), type)]:
+            raise InputError(unknown(kind, invalid[0], listed))
     if data_dir is None and (stock := [name for name in sweep.datasets if not folder_of(name)]):
         raise InputError(f"give --data-dir, the folder that holds {stock[0]}")
 
 
 def _check_settings(sweep: SweepFile) -> None:
     known = {key for name in sweep.algorithms for key in registry_defaults(name)}
-    known = (known | setting_owners().keys()) - {ALGORITHM_KEY, SEARCH_KEY}
+    known = (known | setting_owners().keys()) - {ALGORITHM_KEY, SEARCH_KEY, CODE_KEY}
     for (_, point), algorithm in product(sweep.points(), sweep.algorithms):
         given, spaces = point.settings(algorithm), point.spaces(algorithm)
-        if strays := [key for key in (*given, *spaces.keys() - {EVERY_KEY}) if key not in known]:
-            raise InputError(unknown("setting", strays[0], [*known, *SweepFile.model_fields]))
+        if invalid := [key for key in (*given, *spaces.keys() - {EVERY_KEY}) if key not in known]:
+            raise InputError(unknown("setting", invalid[0], [*known, *SweepFile.model_fields]))
         own = {key: space for key, space in spaces.items() if space != DOMAINBEDS_SPACE}
         for trial in ({}, *({k: value} for k in own for value in extremes(own[k], k))):
             values = {k: v for k, v in (given | trial).items() if k in setting_owners()}
@@ -96,12 +97,12 @@ def _check_settings(sweep: SweepFile) -> None:
             *_spaces(sweep, sweep.datasets[0], name),
             *([] if is_ours(name) else [EVERY_KEY]),
         }
-        if strays := sorted(own.keys() - drawable):
-            raise InputError(f"[search.{name}] has {strays[0]}, but {name} can't draw that")
+        if invalid := sorted(own.keys() - drawable):
+            raise InputError(f"[search.{name}] has {invalid[0]}, but {name} can't draw that")
 
 
-def _left_out(sweep: SweepFile, dataset: str) -> tuple[list[list[int]], set[int]]:
-    """Each job's test domains, and those that were asked for."""
+def _test_sets(sweep: SweepFile, dataset: str) -> tuple[list[list[int]], set[int]]:
+    """Return each job's test domains, and the test domains that were asked for."""
     pairs = "leave-one-out" in sweep.selection  # the one rule that holds out a second domain
     names = domain_names(dataset)
     if pairs and len(names) < 3:
@@ -117,9 +118,10 @@ def _left_out(sweep: SweepFile, dataset: str) -> tuple[list[list[int]], set[int]
 
 
 def _jobs(sweep: SweepFile, dataset: str, algorithm: str, data: str, out: Path) -> Iterator[Job]:
-    left_out, tested = _left_out(sweep, dataset)
+    left_out, tested = _test_sets(sweep, dataset)
     hparams, pinned = _hparams(sweep, dataset, algorithm)
-    # What stock `sweep` gives a job, which also names its folder.
+    draws_matter = _draws_matter(algorithm, hparams)
+    # These are the arguments that stock `sweep` gives a job. They also name its folder.
     shared: dict[str, Any] = {
         "dataset": dataset,
         "algorithm": algorithm,
@@ -140,7 +142,17 @@ def _jobs(sweep: SweepFile, dataset: str, algorithm: str, data: str, out: Path) 
             job.args["pinned"] = pinned
         if "one-source" in sweep.protocols and not tested.issuperset(tests):
             job.args["asked_envs"] = sorted(tested.intersection(tests))
-        yield job
+        if draw == 0 or draws_matter or job.folder.exists():  # an older release planned every draw
+            yield job
+
+
+def _draws_matter(algorithm: str, hparams: dict[str, Any]) -> bool:
+    """Return False for a method that is fitted in one step and uses no setting that is drawn."""
+    if not is_ours(algorithm) or (method := find_method(algorithm)).default_steps != 1:
+        return True
+    values = registry_defaults(algorithm) | hparams | {"total_steps": 1}
+    drawn = method.search.keys() - hparams.keys() - _ignored(algorithm, values)
+    return bool(drawn or hparams.get(SEARCH_KEY))
 
 
 def _domain_number(name: str, dataset: str) -> int:
@@ -151,17 +163,17 @@ def _domain_number(name: str, dataset: str) -> int:
 
 
 def _spaces(sweep: SweepFile, dataset: str, algorithm: str) -> dict[str, Any]:
-    """Of what the file has drawn, that which the algorithm heeds."""
+    """Return the file's search spaces for the settings that the algorithm uses."""
     given, spaces = sweep.settings(algorithm), sweep.spaces(algorithm)
     stock = [] if is_ours(algorithm) else _drawn_by_domainbed(algorithm, dataset)
     if spaces.pop(EVERY_KEY, None):
         spaces = {key: DOMAINBEDS_SPACE for key in stock if key not in given} | spaces
-    # A setting counts if any draw of the others makes it count.
+    # A setting is used if any draw of the other settings makes it so.
     own = {key: extremes(s, key) for key, s in spaces.items() if s != DOMAINBEDS_SPACE}
     base = registry_defaults(algorithm, dataset) | {key: v[-1] for key, v in own.items()} | given
     trials = [base, *(base | {key: value} for key in own for value in own[key])]
-    unheeded = set.intersection(*(_ignored(algorithm, trial) for trial in trials))
-    return {k: s for k, s in spaces.items() if k not in unheeded and (k in own or k in stock)}
+    unused = set.intersection(*(_ignored(algorithm, trial) for trial in trials))
+    return {k: s for k, s in spaces.items() if k not in unused and (k in own or k in stock)}
 
 
 @cache
@@ -171,9 +183,9 @@ def _drawn_by_domainbed(algorithm: str, dataset: str) -> list[str]:
 
 
 def _hparams(sweep: SweepFile, dataset: str, algorithm: str) -> tuple[dict[str, Any], list[str]]:
-    """The settings that the algorithm heeds, and those that DomainBed would draw but are pinned.
+    """Return the algorithm's settings, and the names of fixed ones that DomainBed would draw.
 
-    As in the paper, only rates are drawn unless the file asks for more.
+    As in the paper, only learning rates are drawn unless the file asks for more.
     """
     defaults = registry_defaults(algorithm, dataset)
     given = {
@@ -183,18 +195,18 @@ def _hparams(sweep: SweepFile, dataset: str, algorithm: str) -> tuple[dict[str, 
         given[SEARCH_KEY] = spaces
     if is_ours(algorithm):
         return given, []
-    free = {SEARCH_KEY, *defaults.get(SEARCH_KEY, ())}  # a user's algorithm has its own search
+    free = {SEARCH_KEY, CODE_KEY, *defaults.get(SEARCH_KEY, ())}  # of a user's own algorithm
     fixed = {
         key: value
         for key, value in defaults.items()
         if not (_LEARNING_RATE.fullmatch(key) or key in free)
     }
     if uses_our_backbone(given):
-        # The jobs may run on other machines, and each asks again.
+        # The jobs may run on machines with CUDA, so each job checks for that itself.
         check_can_fine_tune(algorithms.get_algorithm_class(algorithm), has_cuda=True)
         fixed["batch_size"] = resolve(dict(given))[1].batch_size  # the paper's, as for ours
-    elif unheeded := sorted(given.keys() & {"image_size", "precision"}):
-        raise InputError(f"{algorithm} takes {unheeded[0]} only with a backbone: set one")
+    elif unused := sorted(given.keys() & {"image_size", "precision"}):
+        raise InputError(f"{algorithm} takes {unused[0]} only with a backbone: set one")
     hparams = fixed | given
     unsearched = hparams.keys() - spaces.keys() - _ignored(algorithm, hparams)
     return hparams, [key for key in _drawn_by_domainbed(algorithm, dataset) if key in unsearched]

@@ -1,4 +1,4 @@
-"""Between DomainBed's `hparams` dictionary and our validated settings."""
+"""Converts between DomainBed's `hparams` dictionary and our validated settings."""
 
 from collections.abc import Mapping, Sequence
 from functools import cache
@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 
 from ..backbones import NAME_STARTS, Backbone, shared_backbone
-from ..config import ALGORITHM_KEY, FINGERPRINT_KEY, RECORD_KEYS, Settings, unknown
+from ..config import ALGORITHM_KEY, FINGERPRINT_KEY, Settings, unknown
 from ..errors import InputError
 from ..methods.base import Method
 from ..methods.registry import find_method
 from ..methods.settings import configure, setting_owners
+from ..runs.identity import NOT_SETTINGS
 
-# Those of our settings that a stock algorithm's run heeds and DomainBed's registry does not give.
+# Our settings that also apply to a stock algorithm, and that DomainBed's registry lacks.
 FINE_TUNING_KEYS = {
     "backbone",
     "image_size",
@@ -31,7 +32,7 @@ class Unset(int):
 
 
 def uses_our_backbone(hparams: Mapping[str, Any]) -> bool:
-    """True for our algorithms, and for stock ones that were given a `backbone`."""
+    """Return True for our algorithms, and for stock ones that were given a `backbone`."""
     if ALGORITHM_KEY in hparams:
         return True
     if "backbone" not in hparams:
@@ -46,7 +47,7 @@ def resolve(hparams: dict[str, Any]) -> tuple[Backbone, Settings]:
     plain, algorithm = plain_values(hparams), hparams.get(ALGORITHM_KEY)
     inherited = registry_defaults(algorithm) if algorithm else _defaults_of_every_algorithm()
     ours = setting_owners()
-    for key in sorted(plain.keys() - ours.keys() - RECORD_KEYS):
+    for key in sorted(plain.keys() - ours.keys() - NOT_SETTINGS):
         _check_inherited(key, plain[key], inherited)
     given = {k: v for k, v in plain.items() if k in ours and not isinstance(v, Unset)}
     settings = configure(find_method(algorithm) if algorithm else Method, given)
@@ -67,7 +68,7 @@ def check_rgb(input_shape: Sequence[int], who: str) -> None:
 
 
 def plain_values(hparams: dict[str, Any]) -> dict[str, Any]:
-    """DomainBed draws NumPy scalars, which neither JSON nor `weights_only=True` takes."""
+    """Convert NumPy scalars to Python's, since JSON and `weights_only=True` refuse them."""
     return {k: v.item() if isinstance(v, np.generic) else v for k, v in hparams.items()}
 
 
@@ -77,7 +78,7 @@ def registry_defaults(algorithm: str, dataset: str = "PACS") -> dict[str, Any]:
 
 
 def _defaults_of_every_algorithm() -> dict[str, Any]:
-    """Neither a dataset nor a featurizer is told which stock algorithm it serves."""
+    """Return all algorithms' defaults, since a dataset or featurizer is not told which one runs."""
     return _defaults_of(tuple(import_module("domainbed.algorithms").ALGORITHMS))
 
 

@@ -1,4 +1,4 @@
-"""Sweep files of DomainBed's own kind."""
+"""Plans and runs sweep files of the kind "domainbed"."""
 
 import sys
 from pathlib import Path
@@ -11,15 +11,16 @@ from ..sweep import layout
 from ..sweep.jobs import Job, pinned_notes
 from ..sweep.runner import Sweep
 from .dry_run import DryRun
-from .job import train_job
+from .job import job_header, train_job
 from .planning import domain_names, plan_jobs
 
 
 class DomainBedSweep(Sweep):
     train = staticmethod(train_job)
+    header = staticmethod(job_header)
 
     def plan(self) -> list[Job]:
-        # Unlike settings are refused before the slow check of the images.
+        # Conflicting settings are refused before the slow check of the images.
         jobs = layout.place(plan_jobs(self.spec, self.data_dir, self.out))
         self._dry_run = DryRun(jobs)
         for name in sorted(self._dry_run.datasets.keys() & BENCHMARKS.keys()):

@@ -22,7 +22,9 @@ def report(
     ] = None,
     selection: Annotated[
         list[str] | None,
-        Option(help="Only training-domain, test-domain, oracle, leave-one-out or seen-domains."),
+        Option(
+            help="Only training-domain, pooled, test-domain, oracle, leave-one-out or seen-domains."
+        ),
     ] = None,
     compare: Annotated[
         list[str] | None,

@@ -17,7 +17,9 @@ def resume(
     Example: csvpt resume sweep --launcher slurm
     """
     from ..sweep.jobs import job_folders
+    from ..sweep.layout import check_unchanged
     from ..sweep.runner import run_jobs
 
-    run_jobs(folders := job_folders(sweep), launcher)
+    check_unchanged(folders := job_folders(sweep))
+    run_jobs(folders, launcher)
     print(f"All {len(folders)} jobs are done.")

@@ -1,4 +1,4 @@
-"""What a sweep draws at random, and how."""
+"""Checks search spaces, and draws random values from them."""
 
 import math
 from typing import Any
@@ -12,7 +12,7 @@ _FORMS = "a list, { uniform = [LOW, HIGH] } or { log_uniform = [LOW, HIGH] }"
 
 
 def extremes(space: Any, name: str) -> list[Any]:
-    """The values that must be valid for every draw to be. Refuses what is no space."""
+    """Return a search space's choices or its two bounds. Raise if it is not a valid space."""
     if isinstance(space, list | tuple) and space:
         return list(space)
     form, bounds = next(iter(space.items())) if isinstance(space, dict) and space else ("", None)
@@ -34,11 +34,13 @@ def extremes(space: Any, name: str) -> list[Any]:
 
 
 def draw(space: Any, name: str, seed: int, *, whole: bool) -> Any:
-    """Each name has a seed of its own, as in DomainBed, so no name changes another's draw."""
+    """Return a random value. Each name has its own seed, so no name changes another's draw."""
     random = RandomState(seed_hash(seed, name))
     if not isinstance(space, dict):
         return space[random.choice(len(space))]
     [(form, (low, high))] = space.items()
+    if whole and (low := math.ceil(low)) > (high := math.floor(high)):
+        raise InputError(f"{name} takes whole numbers, but its search range holds none")
     if form == "uniform":
         return int(random.randint(low, high + 1)) if whole else float(random.uniform(low, high))
     value = float(10 ** random.uniform(math.log10(low), math.log10(high)))

@@ -1,26 +1,28 @@
-"""What a user gave -> the settings of a run of one method."""
+"""Turns the values that a user gave into the validated settings of one method."""
 
 from collections.abc import Mapping
 from functools import cache
-from typing import Any, get_args
+from typing import Any
 
 from ..config import Settings, from_text, parse_as, unknown
 from ..errors import InputError
 from .base import Method
 from .registry import all_methods, methods
 from .rounds import ClientSettings
-from .search import draw
 
 
 def setting_owners(*, federated: bool = False) -> dict[str, type[Settings]]:
-    """For each key that such a run accepts, the first model that has it."""
+    """Return, for each setting that such a run accepts, the first class that declares it."""
     pool = all_methods() if federated else methods()
     models = [_model(method.Settings, federated) for method in pool.values()]
     return {key: model for model in reversed(models) for key in model.model_fields}
 
 
 def configure(method: type[Method], values: Mapping[str, Any], *, federated: bool = False) -> Any:
-    """Other methods' settings are checked too, and recorded, so that one set serves a sweep."""
+    """Return the method's validated settings.
+
+    Other methods' settings are checked and recorded too, so that one set of values serves a sweep.
+    """
     model, owners = _model(method.Settings, federated), setting_owners(federated=federated)
     unused = {
         key: owner.model_fields[key].get_default()
@@ -40,8 +42,8 @@ def configure(method: type[Method], values: Mapping[str, Any], *, federated: boo
     return settings.changed(**{k: v for k, v in method.fixed.items() if k in model.model_fields})
 
 
-def kept_defaults(algorithm: str, recorded: Mapping[str, Any]) -> dict[str, Any]:
-    """What a run with these `hparams` keeps of the defaults that it was begun with."""
+def earlier_defaults(algorithm: str, recorded: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the old values of the defaults that changed after a run with these hparams began."""
     is_of_first_release = "patience" not in recorded
     return dict(all_methods().get(algorithm, Method)._first_defaults) if is_of_first_release else {}
 
@@ -49,35 +51,22 @@ def kept_defaults(algorithm: str, recorded: Mapping[str, Any]) -> dict[str, Any]
 def ignored(
     method: type[Method], values: Mapping[str, Any], *, federated: bool = False
 ) -> set[str]:
-    """Those of the settings in `values` that change nothing in such a run."""
+    """Return the names of the settings in `values` that have no effect on such a run."""
     fields = _model(method.Settings, federated).model_fields
     defaults = {key: field.get_default(call_default_factory=True) for key, field in fields.items()}
-    own = method.ignores(defaults | dict(method.defaults) | dict(values)) | method.fixed.keys()
-    if not (defaults | dict(method.defaults) | dict(values) | dict(method.fixed))[
-        "data_augmentation"
-    ]:
+    complete = defaults | dict(method.defaults) | dict(values)
+    own = method.ignores(complete) | method.fixed.keys()
+    if not method.fixed.get("data_augmentation", complete["data_augmentation"]):
         own.add("augmentations")
     others = setting_owners(federated=True).keys() - fields.keys()
     return values.keys() & (own | others)
 
 
 def typed(texts: Mapping[str, str], method: type[Method] = Method) -> dict[str, Any]:
-    """The values that a command line spells. What is none stays text, for `configure` to refuse."""
+    """Parse values from a command line. An invalid one stays text, and `configure` refuses it."""
     owners = setting_owners(federated=True)
     owners |= dict.fromkeys(method.Settings.model_fields, method.Settings)
     return {k: from_text(owners[k], k, text) if k in owners else text for k, text in texts.items()}
-
-
-def drawn(spaces: Mapping[str, Any], seed: int, defaults: Mapping[str, Any]) -> dict[str, Any]:
-    """A value for each space. A setting that takes whole numbers gets one."""
-    owners = setting_owners()
-
-    def is_whole(key: str) -> bool:
-        if defaults.get(key) is None and key in owners:
-            return int in get_args(owners[key].model_fields[key].annotation)
-        return isinstance(defaults.get(key), int)
-
-    return {key: draw(space, key, seed, whole=is_whole(key)) for key, space in spaces.items()}
 
 
 @cache

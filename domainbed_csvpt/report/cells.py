@@ -1,4 +1,4 @@
-"""One table of a report, as plain text."""
+"""Defines one table of a report, whose cells are plain text."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field

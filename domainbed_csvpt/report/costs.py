@@ -1,4 +1,4 @@
-"""The table of trained parameters, time and memory."""
+"""Builds the table of trained parameters, time and memory."""
 
 from collections.abc import Iterator, Sequence
 from itertools import product
@@ -11,8 +11,7 @@ from .contents import Report
 from .runs import Run
 
 _UNKNOWN = "-"
-_COSTS = {
-    "trained parameters": ("trained_parameters", ",.0f"),
+_MEDIANS = {
     "step (s)": ("step", ".3f"),
     "job (s)": ("seconds", ",.1f"),
     "memory (GB)": ("memory_gb", ".2f"),
@@ -25,17 +24,17 @@ def cost_table(report: Report) -> Iterator[Table]:
         if runs := [run for run in row.runs if run.args["dataset"] == dataset]:
             costs = [_costs_of(run) for run in runs]
             devices |= {cost["device"] for cost in costs if cost.get("device")}
-            rows.append(
-                [str(row), dataset, *(_median(costs, *column) for column in _COSTS.values())]
-            )
+            medians = [_median(costs, *column) for column in _MEDIANS.values()]
+            rows.append([str(row), dataset, _parameters(costs), *medians])
     note = (
-        "Medians over the jobs. A job's time has its scoring in it, but not its start-up. "
-        "Memory is the peak of a GPU's "
-        f"tensors, or of the whole process on a CPU. {_UNKNOWN}: not recorded."
+        "Times and memory are medians over the jobs. A job's time includes scoring but not "
+        "start-up. Memory is the peak of a GPU's tensors, or of the whole process on a CPU. "
+        f"{_UNKNOWN}: not recorded."
     )
     notes = [note, *([f"Device: {'; '.join(sorted(devices))}."] if devices else [])]
     if any(cell != _UNKNOWN for row in rows for cell in row[2:]):
-        yield Table("Costs", ["algorithm", "dataset", *_COSTS], rows, notes, names=2)
+        header = ["algorithm", "dataset", "trained parameters", *_MEDIANS]
+        yield Table("Costs", header, rows, notes, names=2)
 
 
 def _costs_of(run: Run) -> dict[str, Any]:
@@ -46,6 +45,13 @@ def _costs_of(run: Run) -> dict[str, Any]:
         "memory_gb": run.records[-1].get("mem_gb") or None,
     }
     return recorded | read_costs(run.folder)
+
+
+def _parameters(costs: Sequence[dict[str, Any]]) -> str:
+    """Return the number of trained parameters, or its range where a search varied it."""
+    counts = {cost.get("trained_parameters", -1) for cost in costs} - {-1}
+    ends = sorted({min(counts), max(counts)}) if counts else []
+    return " to ".join(f"{count:,}" for count in ends) or _UNKNOWN
 
 
 def _median(costs: Sequence[dict[str, Any]], key: str, form: str) -> str:

@@ -1,4 +1,4 @@
-"""Every run's records as TensorBoard curves, through torch's own writer."""
+"""Writes every run's records as TensorBoard curves."""
 
 import os
 from pathlib import Path
@@ -7,18 +7,18 @@ from urllib.parse import quote
 from ..errors import import_extra
 from ..runs.records import validation_accuracy
 from .contents import Report
-from .runs import LeftOut, Run
+from .runs import Run, SkippedRun
 
 _ENDING = ".csvpt"
 
 
 def write_curves(report: Report, out: Path) -> int:
-    """Unfinished runs too, as far as they have come. Gives the number of runs."""
+    """Write the curves of finished and unfinished runs, and return the number of runs."""
     import_extra("tensorboard", "tensorboard")
     writer_class = import_extra("torch.utils.tensorboard", "tensorboard").SummaryWriter
-    runs: list[Run | LeftOut] = [
+    runs: list[Run | SkippedRun] = [
         *(run for row in report.rows for run in row.runs),
-        *report.left_out,
+        *report.skipped,
     ]
     by_folder = {run.folder: run.records for run in runs if run.records}
     for folder, records in by_folder.items():
@@ -29,7 +29,7 @@ def write_curves(report: Report, out: Path) -> int:
         names = args["dataset"], args["algorithm"], job
         target = out.joinpath(*(quote(name, safe=" +=,").replace("..", "%2E%2E") for name in names))
         for earlier in target.glob(f"events.out.tfevents.*{_ENDING}"):
-            earlier.unlink()  # or each point would be drawn twice
+            earlier.unlink()  # otherwise each point would be drawn twice
         with writer_class(str(target), filename_suffix=_ENDING) as writer:
             for record in records:
                 writer.add_scalar("validation_acc", validation_accuracy(record), record["step"])

@@ -1,4 +1,4 @@
-"""A report for people: in a terminal, in Markdown and in LaTeX."""
+"""Writes a report as plain text, Markdown or LaTeX."""
 
 import re
 import textwrap
@@ -8,12 +8,12 @@ from collections.abc import Iterable
 from ..display import text_table, visible
 from .cells import Table
 from .contents import Report
-from .tables import choice_tables, left_out_table, legend, result_tables
+from .tables import choice_tables, legend, result_tables, skipped_table
 
-_NAME_WIDTH = 28
+_wrap_name = textwrap.TextWrapper(28, break_long_words=False, break_on_hyphens=False).wrap
 _LATEX = str.maketrans(
     {character: "\\" + character for character in "&%$#_{}"}
-    | {character: "{" + character + "}" for character in "[]*"}  # or they join a \\ before them
+    | {character: "{" + character + "}" for character in "[]*"}  # a \\ would take them in
     | {
         "\\": r"\textbackslash{}",
         "~": r"\textasciitilde{}",
@@ -22,12 +22,13 @@ _LATEX = str.maketrans(
         ">": r"\textgreater{}",
         "|": r"\textbar{}",
         "±": r"$\pm$",
+        "²": r"\textsuperscript{2}",
     }
 )
 
 
 def as_text(report: Report, *, details: bool = False) -> str:
-    tables = [*result_tables(report), *left_out_table(report)]
+    tables = [*result_tables(report), *skipped_table(report)]
     if details:
         tables += choice_tables(report)
     blocks = [
@@ -48,7 +49,7 @@ def as_markdown(report: Report) -> str:
         return f"| {' | '.join(cells)} |"
 
     blocks = [legend(report)]
-    for table in (*result_tables(report), *left_out_table(report), *choice_tables(report)):
+    for table in (*result_tables(report), *skipped_table(report), *choice_tables(report)):
         rule = ["---" if i < table.names else "--:" for i in range(len(table.header))]
         header, *rows = (line(map(escape, row)) for row in (table.header, *table.rows))
         blocks += [f"### {escape(table.title)}", "\n".join([header, line(rule), *rows])]
@@ -60,7 +61,7 @@ def as_latex(report: Report) -> str:
     lines = [
         r"% Needs \usepackage{booktabs}, and \usepackage{graphicx} to fit wide tables to the page.",
         f"% {legend(report)} The best of a column is bold.",
-        *(visible(f"% Left out: {run.folder}: {run.reason}") for run in report.left_out),
+        *(visible(f"% Left out: {run.folder}: {run.reason}") for run in report.skipped),
         r"\providecommand{\resizebox}[3]{#3}",
     ]
     blocks, labels = ["\n".join(lines)], Counter[str]()
@@ -79,8 +80,8 @@ def _latex_table(table: Table, label: str) -> str:
 
     def cell(text: str, row: int, column: int) -> str:
         is_name = column < table.names
-        # A long name, or an interval, on lines of its own keeps the type from being scaled down.
-        parts = textwrap.wrap(text, _NAME_WIDTH) if is_name else re.split(r" (?=\[)", text)
+        # Long names and intervals take several lines, so that the table is scaled down less.
+        parts = _wrap_name(text) if is_name else re.split(r" (?=\[)", text)
         parts = [escape(part) if is_name else escape(part).replace("-", "$-$") for part in parts]
         if (row, column) in table.best:
             parts = [rf"\textbf{{{part}}}" for part in parts]

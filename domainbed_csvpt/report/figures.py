@@ -1,4 +1,4 @@
-"""Accuracy against a setting that a sweep varied, as in the paper's Figures 2 and 3."""
+"""Plots accuracy against a setting that a sweep varied, as in the paper's Figures 2 and 3."""
 
 import textwrap
 from collections import defaultdict
@@ -18,7 +18,7 @@ _PANELS_A_ROW = 4
 
 
 def draw_figures(report: Report) -> dict[str, bytes]:
-    """By file name, as PNG and as PDF, under the report's first selection rule."""
+    """Return PNG and PDF files by name. They show the report's first selection rule."""
     files = {}
     for dataset in report.domains:
         for key, curves in _curves(report):
@@ -40,7 +40,7 @@ def draw_figures(report: Report) -> dict[str, bytes]:
 
 
 def _curves(report: Report) -> Iterator[tuple[str, dict[str, list[Row]]]]:
-    """For each number that varies: the rows that differ in nothing else, by their common name."""
+    """Yield each numeric setting that varies, with the groups of rows that differ only in it."""
     numeric = {k for row in report.rows for k, v in row.label.items() if type(v) in (int, float)}
     for key in sorted(numeric):
         curves = defaultdict(list)
@@ -87,9 +87,7 @@ def _draw_panel(
     axes.set_xticks(sorted(ticks), [f"{tick:g}" for tick in sorted(ticks)])
     axes.set_xlabel(_AXES.get(key, key))
     axes.set_ylabel(f"{report.metric.title.lower()} on the left-out domain (%)")
-    axes.set_title(
-        report.metric.summary if domain is None else visible(report.domains[dataset][domain])
-    )
+    axes.set_title(visible(report.domain_name(dataset, domain)))
     axes.grid(alpha=0.3)
     if len(axes.figure.axes) == 1:
         axes.legend(lines, [visible(name) for name in curves])

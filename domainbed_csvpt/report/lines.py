@@ -1,12 +1,12 @@
-"""A report for programs and spreadsheets: a line for each score. Accuracies are fractions."""
+"""Writes a report as JSON or CSV, with one line for each score. Accuracies are fractions."""
 
 import json
 from collections.abc import Iterator
 from typing import Any
 
 from ..display import csv_line, for_spreadsheet
-from .conditions import spell
-from .contents import AVERAGE, Report, stored_step
+from .conditions import format_settings
+from .contents import Report, stored_step
 
 _COLUMNS = (
     *("dataset", "algorithm", "conditions", "backbone", "selection", "test_domain"),
@@ -27,14 +27,18 @@ def as_csv(report: Report) -> str:
     columns = [report.metric.key if key == "accuracy" else key for key in _COLUMNS]
     rows.append([*columns, *paired, "settings", "steps", "folders", *further])
     for line in lines:
-        cells = [spell(line[key]) if key == "conditions" else line[key] for key in columns]
-        # Further comparisons stand at the end, so that the other columns keep their places.
+        cells = [
+            format_settings(line[key]) if key == "conditions" else line[key] for key in columns
+        ]
+        # Further comparisons go at the end, so that the other columns keep their places.
         versus = [
             [d["against"], d["difference"], *(d["interval"] or [None] * 2)] for d in line["paired"]
         ]
         versus += [[None] * len(paired)] * (most - len(versus))
         cells += versus[0]
-        chosen = [(spell(c["searched"]), str(c["step"]), c["folder"]) for c in line["chosen"]]
+        chosen = [
+            (format_settings(c["searched"]), str(c["step"]), c["folder"]) for c in line["chosen"]
+        ]
         cells += [" | ".join(choice[i] for choice in chosen) for i in range(3)]
         cells += [cell for more in versus[1:] for cell in more]
         rows.append([for_spreadsheet(c) if isinstance(c, str) else c for c in cells])
@@ -50,14 +54,13 @@ def _lines(report: Report) -> Iterator[dict[str, Any]]:
             if pair[0] is row
         ]
         yield {
-            "dataset": dataset or AVERAGE,
+            "dataset": report.dataset_name(dataset),
             "algorithm": row.algorithm,
             "conditions": row.label,
             "backbone": row.conditions["backbone"],
             "selection": rule,
-            "test_domain": report.metric.summary
-            if domain is None
-            else report.domains[str(dataset)][domain],
+            "test_domain": report.domain_name(dataset, domain),
+            "is_summary": domain is None,
             report.metric.key: score.mean,
             "standard_error": score.error,
             "trials": len(score.by_trial),

@@ -1,4 +1,4 @@
-"""What a report's cells can hold."""
+"""Defines the metrics that a report can show."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,9 +14,9 @@ from .selection import Choice
 class Metric:
     key: str  # in JSON and CSV
     title: str
-    from_predictions: Callable[[Predictions], float] | None = None  # or else the accuracy
+    from_predictions: Callable[[Predictions], float] | None = None  # None: the accuracy
     over_domains: Callable[[Sequence[float]], float] = fmean
-    summary: str = "average"  # what `over_domains` gives
+    summary: str = "average"  # the name of the result of `over_domains`
     best: Callable[..., float] = max
 
     def of(self, choice: Choice, test: int) -> float | None:

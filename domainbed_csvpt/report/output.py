@@ -1,4 +1,4 @@
-"""Prints a report in one format, and writes it in all."""
+"""Prints a report in one format, and can also write it in every format."""
 
 import shlex
 import sys
@@ -55,16 +55,16 @@ def print_report(
             f"for the curves of {count} runs: tensorboard --logdir {shlex.quote(str(tensorboard))}"
         )
     if form in ("json", "csv", "latex") or not report.scores:
-        for run in report.left_out:
+        for run in report.skipped:
             print(visible(f"Left out: {run.folder}: {run.reason}"), file=sys.stderr)
     if not report.scores:
         if tensorboard is not None and not report.rows:
-            return  # the runs are under way
+            return  # the runs are still training
         cause = f"finished runs that {' or '.join(rules) or 'any'} selection can score"
         if any(run.stopped_by for row in report.rows for run in row.runs):
             cause += ": runs that were stopped early lack their last step"
         if report.rows and report.metric.from_predictions:
-            cause = f"finished runs with the predictions that {metric} takes: they lack them"
+            cause = f"finished runs with the predictions that {metric} needs: they lack them"
         raise InputError(f"{' and '.join(map(str, sweeps))}: no {cause}")
     figures = draw_figures(report) if out or form == "html" else {}
     writers: dict[str, Callable[[Report], str]] = {

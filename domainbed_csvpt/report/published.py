@@ -1,16 +1,17 @@
-"""The accuracies in per cent that the CSVPT paper gives, and the runs that they are about."""
+"""Holds published accuracies, and decides which runs can be compared with them."""
 
 from dataclasses import dataclass
 
 from ..backbones import short_name
 from ..config import HOLDOUT_FRACTION
 from ..data.benchmarks import BENCHMARKS
-from .conditions import smallest_training_split
 from .runs import Run
+from .selection import POOLED
 
-# Each row has the datasets in the order of BENCHMARKS, and then their average.
+_PAPER = "Li et al., ACCV 2022"
+# Each row has per cent for the datasets in the order of BENCHMARKS, and then their average.
 _TABLES = {
-    ("Table 1", "clip-b16", "training-domain"): {
+    (f"{_PAPER}, Table 1", "clip-b16", "training-domain"): {
         "ERM": (92.9, 81.4, 78.9, 53.6, 56.1, 72.6),
         "DANN": (92.2, 80.1, 78.0, 47.9, 57.5, 71.1),
         "CORAL": (92.6, 79.6, 78.5, 51.7, 56.4, 71.8),
@@ -20,7 +21,7 @@ _TABLES = {
         "VPT": (96.6, 82.9, 85.0, 57.0, 59.6, 76.2),
         "CSVPT": (96.6, 82.7, 85.5, 57.7, 59.8, 76.5),
     },
-    ("Table 1", "clip-b16", "test-domain"): {
+    (f"{_PAPER}, Table 1", "clip-b16", "test-domain"): {
         "ERM": (90.8, 79.1, 74.9, 54.2, 56.2, 71.0),
         "DANN": (90.6, 81.4, 76.2, 50.7, 57.7, 71.3),
         "CORAL": (90.6, 80.2, 76.8, 52.0, 56.0, 71.1),
@@ -30,20 +31,23 @@ _TABLES = {
         "VPT": (97.2, 84.9, 85.2, 59.9, 59.8, 77.4),
         "CSVPT": (97.3, 84.9, 85.0, 60.1, 60.0, 77.5),
     },
-    ("Table 2", "clip-l14", "training-domain"): {
+    (f"{_PAPER}, Table 2", "clip-l14", "training-domain"): {
         "VPTShallow": (98.5, 81.6, 88.5, 60.0, 63.6, 78.4),
         "CSVPTShallow": (98.6, 81.8, 89.0, 61.5, 63.7, 78.9),
         "VPT": (98.4, 82.3, 90.8, 65.4, 65.0, 80.4),
         "CSVPT": (98.5, 83.0, 90.9, 65.3, 65.3, 80.6),
     },
-    ("Table 2", "clip-l14", "test-domain"): {
+    (f"{_PAPER}, Table 2", "clip-l14", "test-domain"): {
         "VPTShallow": (98.5, 81.7, 88.3, 62.9, 64.3, 79.1),
         "CSVPTShallow": (98.5, 82.1, 88.9, 66.1, 64.1, 79.9),
         "VPT": (98.5, 84.3, 90.3, 67.3, 65.5, 81.2),
         "CSVPT": (98.7, 85.3, 90.7, 67.1, 65.7, 81.5),
     },
-    ("Table 3", "clip-b16", "training-domain"): {
+    (f"{_PAPER}, Table 3", "clip-b16", "training-domain"): {
         "SVPTShallow": (95.8, 81.5, 82.8, 50.7, 58.0, 73.8),
+    },
+    ("MoE² (AAAI 2026), Table 1, by its own selection", "clip-b16", "training-domain"): {
+        "CoOp": (96.4, 80.8, 83.0, 46.8, 59.5, 73.6),
     },
 }
 _IMAGE_SIZE = 224
@@ -58,17 +62,18 @@ class Published:
 def published(
     backbone: str, selection: str, algorithm: str, dataset: str | None
 ) -> Published | None:
-    """For one of the five benchmarks or, with None, for their average."""
-    for (table, *about), rows in _TABLES.items():
+    """Return the figure for one of the five benchmarks or, with None, for their average."""
+    selection = "training-domain" if selection == POOLED else selection
+    for (source, *about), rows in _TABLES.items():
         if about == [short_name(backbone), selection] and algorithm in rows:
             per_cent = rows[algorithm][[*BENCHMARKS, None].index(dataset)]
-            return Published(round(per_cent / 100, 3), f"Li et al., ACCV 2022, {table}")
+            return Published(round(per_cent / 100, 3), source)
     return None
 
 
 def is_partial_benchmark(run: Run) -> bool:
-    """True for a sample or a damaged copy that goes by a benchmark's name."""
-    benchmark, found = BENCHMARKS.get(run.args["dataset"]), smallest_training_split(run)
+    """Return True if the data have a benchmark's name but are a sample or a damaged copy of it."""
+    benchmark, found = BENCHMARKS.get(run.args["dataset"]), run.smallest_training_split
     if benchmark is None or found is None or run.args.get("uda_holdout_fraction"):
         return False
     holdout = run.args.get("holdout_fraction", HOLDOUT_FRACTION)

@@ -1,4 +1,4 @@
-"""Reads every run under a folder, and says of each that does not count why not."""
+"""Reads every run under a folder, and gives the reason for each run that is skipped."""
 
 import math
 import os
@@ -13,6 +13,7 @@ from ..config import DOMAINS_KEY
 from ..data.listing import check_depth
 from ..errors import InputError
 from ..runs.folder import AUTO, DONE, RECORDS, STOPPED_KEY, Record, RunFolder
+from ..runs.identity import SIZES_KEY
 from ..sweep.jobs import Job, is_job
 
 
@@ -20,7 +21,8 @@ from ..sweep.jobs import Job, is_job
 class Run:
     folder: Path
     records: list[Record]
-    # It left several domains out, and is scored on each. Else it serves leave-one-out selection.
+    # For a run with several test domains: True if it is scored on each of them, and False if it
+    # only serves leave-one-out selection.
     scores_several: bool = False
 
     @property
@@ -47,6 +49,19 @@ class Run:
         return self.args.get("asked_envs") or tests or list(range(self.n_domains))
 
     @property
+    def validation_sizes(self) -> list[int] | None:
+        sizes = self.records[-1]["args"].get(SIZES_KEY)
+        return sizes if sizes and len(sizes) == self.n_domains else None
+
+    @property
+    def smallest_training_split(self) -> int | None:
+        """Return the size of the smallest `in` split, which DomainBed's `epoch` is based on."""
+        last = self.records[-1]
+        if not last.get("epoch") or "batch_size" not in self.hparams:
+            return self.args.get("smallest_training_split")
+        return round(last["step"] / last["epoch"] * self.hparams["batch_size"])
+
+    @property
     def n_domains(self) -> int:
         if self.is_federated:
             return len(self.hparams[DOMAINS_KEY])
@@ -54,7 +69,7 @@ class Run:
 
 
 @dataclass(frozen=True)
-class LeftOut:
+class SkippedRun:
     folder: Path
     reason: str
     records: Sequence[Record] = ()  # of an unfinished run
@@ -65,8 +80,8 @@ class _Unusable(Exception):
     records: Sequence[Record] = ()
 
 
-def read_runs(*sweeps: Path) -> tuple[list[Run], list[LeftOut]]:
-    runs, left_out, seen = [], [], set[str]()
+def read_runs(*sweeps: Path) -> tuple[list[Run], list[SkippedRun]]:
+    runs, skipped, seen = [], [], set[str]()
     for sweep in sweeps:
         if not sweep.is_dir():
             raise InputError(f"there is no folder {sweep}")
@@ -77,8 +92,8 @@ def read_runs(*sweeps: Path) -> tuple[list[Run], list[LeftOut]]:
             try:
                 runs.append(_read(folder))
             except _Unusable as cause:
-                left_out.append(_left_out(folder, cause))
-    return list(_with_roles(runs)), left_out
+                skipped.append(_skipped(folder, cause))
+    return list(_with_roles(runs)), skipped
 
 
 def _run_folders(sweep: Path, seen: set[str]) -> Iterator[Path]:
@@ -94,7 +109,7 @@ def _run_folders(sweep: Path, seen: set[str]) -> Iterator[Path]:
 
 
 def _with_roles(runs: Sequence[Run]) -> Iterator[Run]:
-    """Stock `sweep` leaves out every pair of domains only to select by them."""
+    """Set `scores_several`. Stock `sweep` leaves out pairs of domains only for selection."""
     left_out: dict[tuple[str, str], set[tuple[int, ...]]] = defaultdict(set)
     for run in runs:
         left_out[run.args["dataset"], run.args["algorithm"]].add(tuple(run.args["test_envs"]))
@@ -146,10 +161,10 @@ def _failure(folder: Path) -> str | None:
     return f"failed: {log.strip().splitlines()[-1]}" if "Traceback" in log else None
 
 
-def _left_out(folder: Path, cause: _Unusable) -> LeftOut:
+def _skipped(folder: Path, cause: _Unusable) -> SkippedRun:
     try:
         job = Job.read(folder)
     except InputError:
         args = cause.records[0]["args"] if cause.records else None
-        return LeftOut(folder, str(cause), cause.records, args)
-    return LeftOut(folder, f"{cause} ({job})", cause.records, job.args)
+        return SkippedRun(folder, str(cause), cause.records, args)
+    return SkippedRun(folder, f"{cause} ({job})", cause.records, job.args)

@@ -1,4 +1,4 @@
-"""Runs -> a score for each algorithm, selection rule and test domain, and their averages."""
+"""Computes a score for each algorithm, selection rule and test domain, and their averages."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -11,10 +11,10 @@ from scipy.special import stdtrit
 
 from ..config import ALGORITHM_KEY
 from ..data.benchmarks import BENCHMARKS
-from .conditions import IGNORED, SHARED, conditions_of, differing, spell
+from .conditions import CODE, IGNORED, SHARED, conditions_of, differing, format_settings
 from .metrics import ACCURACY, Metric
 from .published import Published, has_the_papers_data, published
-from .runs import LeftOut, Run
+from .runs import Run, SkippedRun
 from .selection import NEEDS_WHOLE_RUNS, Choice, choose
 
 
@@ -29,7 +29,7 @@ class Row:
 
     @property
     def source(self) -> str | None:
-        """The one domain that it trained on, where it left several out."""
+        """Return the row's only source domain, if it left all the other domains out."""
         run = self.runs[0]
         return (
             self.conditions["trained_on"]
@@ -38,7 +38,7 @@ class Row:
         )
 
     def __str__(self) -> str:
-        return f"{self.algorithm} ({spell(self.label)})" if self.label else self.algorithm
+        return f"{self.algorithm} ({format_settings(self.label)})" if self.label else self.algorithm
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Score:
 
     @property
     def error(self) -> float | None:
-        """The standard error as DomainBed has it, from the uncorrected deviation."""
+        """Return DomainBed's standard error, which uses the uncorrected standard deviation."""
         values = list(self.by_trial.values())
         return float(np.std(values) / np.sqrt(len(values))) if len(values) > 1 else None
 
@@ -65,38 +65,40 @@ class Difference:
     trials: int
 
 
-# A score's place: (row, selection rule, dataset, domain number). None stands for the average.
+# A key is (row, selection rule, dataset, domain number). None stands for the average.
 Scores = dict[tuple[Row, str, str | None, int | None], Score]
 
 
 def sort_into_rows(
     runs: Sequence[Run], domains: Mapping[str, Sequence[str]]
-) -> tuple[list[Row], list[LeftOut]]:
-    """The rows, and the runs that only repeat another."""
+) -> tuple[list[Row], list[SkippedRun]]:
+    """Return the rows, and the runs that are skipped because they repeat another."""
     conditions = conditions_of(runs, domains)
     shared = differing(conditions.values()) & set(SHARED) if runs else set()
     rows: list[Row] = []
     repeats, seen = [], dict[tuple[Any, ...], Run]()
     for algorithm in {run.args["algorithm"] for run in runs}:
         own = [run for run in runs if run.args["algorithm"] == algorithm]
-        keys = shared | _telling_keys(own, conditions)
+        keys = shared | _label_keys(own, conditions) | ({CODE} & conditions[own[0]].keys())
         by_label: dict[str, Row] = {}
         for run in own:
             label = {key: conditions[run].get(key) for key in keys}
             label = {key: value for key, value in label.items() if value is not IGNORED}
             label = {k: v for k, v in label.items() if v is not None or k not in SHARED}
-            row = by_label.setdefault(spell(label), Row(algorithm, label, conditions[run]))
+            row = by_label.setdefault(
+                format_settings(label), Row(algorithm, label, conditions[run])
+            )
             job = [run.args[key] for key in ("dataset", "trial_seed", "hparams_seed")]
             first = seen.setdefault((row, *job, *sorted(run.args["test_envs"])), run)
             if first is run:
                 row.runs.append(run)
             else:
-                repeats.append(LeftOut(run.folder, f"a repeat of the job in {first.folder}"))
+                repeats.append(SkippedRun(run.folder, f"a repeat of the job in {first.folder}"))
         rows += by_label.values()
     return rows, repeats
 
 
-def _telling_keys(runs: Sequence[Run], conditions: Mapping[Run, dict[str, Any]]) -> set[str]:
+def _label_keys(runs: Sequence[Run], conditions: Mapping[Run, dict[str, Any]]) -> set[str]:
     if ALGORITHM_KEY in runs[0].hparams:
         return differing(conditions[run] for run in runs)
     # A stock algorithm's defaults depend on the dataset, so only runs on the same one compare.
@@ -108,7 +110,7 @@ def _telling_keys(runs: Sequence[Run], conditions: Mapping[Run, dict[str, Any]])
 def score_rows(
     rows: Sequence[Row], rules: Sequence[str], domains: Mapping[str, int], metric: Metric
 ) -> tuple[Scores, list[Run]]:
-    """`domains` has each dataset's number of domains. Also gives the runs that lack predictions."""
+    """Return the scores, and the runs without predictions. `domains` counts each dataset's."""
     scores: Scores = {}
     lacking: list[Run] = []
     for row in rows:
@@ -156,14 +158,14 @@ def score_rows(
 def combined(
     parts: Sequence[Score | None], combine: Callable[[Sequence[float]], float] = fmean
 ) -> dict[int, float]:
-    """For each trial that has every part."""
+    """Return the combined score of each trial that has every part."""
     by_trial = [part.by_trial if part else {} for part in parts]
     whole = sorted(set(by_trial[0]).intersection(*by_trial))
     return {trial: combine([part[trial] for part in by_trial]) for trial in whole}
 
 
 def paired_difference(first: Score, second: Score) -> Difference | None:
-    """A trial gives both the same splits, so their differences go into Student's t interval."""
+    """Return the mean difference over the shared trials, with Student's t interval."""
     trials = sorted(first.by_trial.keys() & second.by_trial.keys())
     gaps = np.array([first.by_trial[trial] - second.by_trial[trial] for trial in trials])
     if len(gaps) < 2:

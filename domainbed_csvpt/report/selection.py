@@ -1,4 +1,4 @@
-"""The four rules that choose a checkpoint and its settings. Ties fall as they do in DomainBed."""
+"""Defines the rules that choose a checkpoint and its settings. Ties break as in DomainBed."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -10,7 +10,7 @@ from ..runs.folder import Record
 from ..runs.records import validation_accuracy
 from .runs import Run
 
-# A rule scores the checkpoints that it may choose of the run that left out one test domain.
+# A rule is given the run that left out a test domain, and scores the checkpoints it may choose.
 # `pairs` are the runs with the same settings that left out a second domain too.
 Scored = list[tuple[float, Record]]
 Rule = Callable[[Run, int, Sequence[Run]], Scored]
@@ -26,6 +26,15 @@ class Choice:
 
 def _training_domain(run: Run, test: int, pairs: Sequence[Run]) -> Scored:
     return [(validation_accuracy(record), record) for record in run.records]
+
+
+def _pooled(run: Run, test: int, pairs: Sequence[Run]) -> Scored:
+    if (sizes := run.validation_sizes) is None:
+        return []
+    sources = [i for i in range(run.n_domains) if i not in run.args["test_envs"]]
+    accuracies = [[record[f"env{i}_out_acc"] for i in sources] for record in run.records]
+    pooled = np.average(accuracies, axis=1, weights=[sizes[i] for i in sources])
+    return list(zip(pooled.round(12).tolist(), run.records, strict=True))  # rounding keeps ties
 
 
 def _test_domain(run: Run, test: int, pairs: Sequence[Run]) -> Scored:
@@ -50,8 +59,10 @@ def _leave_one_out(run: Run, test: int, pairs: Sequence[Run]) -> Scored:
 
 
 SEEN = "seen-domains"  # for federated runs that leave no domain out
+POOLED = "pooled"  # a report shows it only on request
 RULES: dict[str, Rule] = {
     "training-domain": _training_domain,
+    POOLED: _pooled,
     "test-domain": _test_domain,
     "oracle": _oracle,
     "leave-one-out": _leave_one_out,
@@ -60,6 +71,7 @@ RULES: dict[str, Rule] = {
 NEEDS_WHOLE_RUNS = ("oracle", "leave-one-out")
 MEANINGS = {
     "training-domain": "the best checkpoint on the source domains' held-out images",
+    POOLED: "the best checkpoint on all the source domains' held-out images as one set",
     "test-domain": "the best checkpoint on the test domain's held-out images, as in the paper",
     "oracle": "the best last checkpoint on the test domain's held-out images, as in DomainBed",
     "leave-one-out": "the best checkpoint on source domains that were left out in turn",
@@ -68,7 +80,7 @@ MEANINGS = {
 
 
 def choose(rule: str, runs: Sequence[Run], test: int) -> Choice | None:
-    """`runs` are those of one trial that differ only in their test domains and drawn settings."""
+    """Return the checkpoint that `rule` chooses among the runs of one row, dataset and trial."""
     choices = []
     for run in (run for run in runs if _is_scored(run, rule, test)):
         pairs = [
@@ -82,7 +94,7 @@ def choose(rule: str, runs: Sequence[Run], test: int) -> Choice | None:
             score, record = max(scored, key=lambda pair: pair[0])
             accuracy = record[f"env{test}_{'out' if rule == SEEN else 'in'}_acc"]
             choices.append(Choice(run, record["step"], score, accuracy))
-    # Of a run's equal checkpoints the first counts, but of equal runs the last draw.
+    # A tie within a run goes to the first checkpoint, and a tie between runs to the last draw.
     return max(choices, key=lambda c: (c.validation, c.run.args["hparams_seed"]), default=None)
 
 

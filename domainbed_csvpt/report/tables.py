@@ -1,4 +1,4 @@
-"""A report's tables, as rows of plain text."""
+"""Builds a report's tables as rows of plain text."""
 
 import os
 from collections import defaultdict
@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 from ..sweep.jobs import pinned_notes
 from .cells import Table
-from .conditions import SHARED, spell
+from .conditions import SHARED, format_settings, unused_name
 from .contents import AVERAGE, Report, stored_step
 from .costs import cost_table
 from .published import is_partial_benchmark
@@ -35,9 +35,9 @@ def result_tables(report: Report) -> Iterator[Table]:
             groups[name] = [(domains[i], name, i) for i in report.asked[name]]
             averages = any((row, rule, name, None) in report.scores for row in report.rows)
             if averages or len(groups[name]) == len(domains):
-                groups[name].append((metric.summary, name, None))
+                groups[name].append((report.domain_name(name, None), name, None))
         if len(groups) > 1:
-            groups[None] = [*((name, name, None) for name in report.domains), (AVERAGE, None, None)]
+            groups[None] = [(report.dataset_name(name), name, None) for name in [*groups, None]]
         for dataset, columns in groups.items():
             title = f"{dataset or 'All datasets'}, {rule} selection"
             if metric.from_predictions or (dataset is None and metric.summary != AVERAGE):
@@ -65,7 +65,7 @@ def choice_tables(report: Report) -> Iterator[Table]:
                         str(row),
                         dataset,
                         report.domains[dataset][domain],
-                        spell(
+                        format_settings(
                             {k: f"{v:.3g}" if type(v) is float else v for k, v in searched.items()}
                         ),
                         os.path.relpath(choice.run.folder, report.sweep),
@@ -81,21 +81,21 @@ def choice_tables(report: Report) -> Iterator[Table]:
             yield Table(f"Chosen by {rule} selection", [*header, "accuracy"], rows, notes, names=5)
 
 
-def left_out_table(report: Report) -> Iterator[Table]:
-    if report.left_out:
-        rows = [[os.path.relpath(run.folder, report.sweep), run.reason] for run in report.left_out]
+def skipped_table(report: Report) -> Iterator[Table]:
+    if report.skipped:
+        rows = [[os.path.relpath(run.folder, report.sweep), run.reason] for run in report.skipped]
         yield Table("Left out", ["folder", "reason"], rows, [f"Folders are in {report.sweep}."], 2)
 
 
 def setup_note(report: Report, dataset: str | None) -> str:
-    """What all the rows on a dataset, or on all datasets, have in common."""
+    """Return a note on the conditions that all rows share, on one dataset or on all."""
     runs = {
         row: [r for r in row.runs if dataset in (None, r.args["dataset"])] for row in report.rows
     }
     rows = [row for row in report.rows if runs[row]]
     common = {key: rows[0].conditions.get(key) for key in SHARED}
     common = {k: v for k, v in common.items() if v and not any(k in row.label for row in rows)}
-    note = f"{spell(common)}." if common else ""
+    note = f"{format_settings(common)}." if common else ""
     partial = {r.args["dataset"] for row in rows for r in runs[row] if is_partial_benchmark(r)}
     if partial:
         note += f" The images are not the whole of {' or '.join(sorted(partial))}."
@@ -112,7 +112,7 @@ def _accuracies(report: Report, rule: str, columns: list[Column], title: str) ->
     papers = {s.published.source for scores in scored.values() for s in scores if s and s.published}
     spans_datasets = columns[-1][1] is None
     bests = [_best(report, column) for column in zip(*scored.values(), strict=True)]
-    header = ["algorithm", *(name for name, *_ in columns), "trials"]
+    names, extra = [name for name, *_ in columns], ["trials"]
     rows, best = list[list[str]](), set()
     for row, scores in scored.items():
         best |= {(len(rows), 1 + i) for i, s in enumerate(scores) if s and _shown(s) == bests[i]}
@@ -125,7 +125,8 @@ def _accuracies(report: Report, rule: str, columns: list[Column], title: str) ->
         elif any(beside[0]):
             rows += [[f"({n})", *part, ""] for n, part in zip(_BESIDE, beside, strict=True)]
     if papers and not spans_datasets:
-        header += _BESIDE
+        extra += _BESIDE
+    header = ["algorithm", *names, *(unused_name(name, names) for name in extra)]
     notes = [f"Selection takes {MEANINGS[rule]}."]
     if scored:
         notes.append(setup_note(report, columns[-1][1]))
@@ -156,7 +157,8 @@ def _source_by_target(report: Report, rule: str, columns: list[Column], title: s
             rows.append([name, str(row.source), *cells])
         overall = combined([report.scores.get((row, rule, dataset, None)) for row in own])
         if dataset and overall and len(own) == len(report.domains[dataset]):
-            rows.append([name, AVERAGE, *[""] * (len(columns) - 1), _accuracy(Score(overall))])
+            average = unused_name(AVERAGE, report.domains[dataset])
+            rows.append([name, average, *[""] * (len(columns) - 1), _accuracy(Score(overall))])
     notes = [f"Selection takes {MEANINGS[rule]}. Columns are test domains."]
     if rows:
         notes += [
@@ -196,8 +198,8 @@ def _differences(report: Report, rule: str, columns: list[Column], title: str) -
         if any(found):
             rows.append([f"{pair[0]} - {pair[1]}", *map(_difference, found)])
     note = (
-        "Points, over the trials that both have, with Student's 95% interval where there are "
-        "several. An interval that holds 0 shows no difference."
+        "Differences in points over the trials that both have, with Student's 95% interval if "
+        "there are several. An interval that includes 0 is no evidence of a difference."
     )
     return Table(title, ["algorithms", *(name for name, *_ in columns)], rows, [note])
 

@@ -14,13 +14,13 @@ from pathlib import Path
 from typing import Any
 from unicodedata import normalize
 
-from ..config import CLASSES_KEY, DOMAINS_KEY, FINGERPRINT_KEY, REVISION_KEY
+from ..config import CLASSES_KEY, DOMAINS_KEY, FINGERPRINT_KEY, RECORD_KEYS, REVISION_KEY
 from ..data.cache import ImageCache
 from ..data.domains import Domain
 from ..errors import InputError
 from ..methods.base import Method
 from ..methods.registry import all_methods, origins, registered
-from ..methods.settings import configure, kept_defaults
+from ..methods.settings import configure, earlier_defaults
 from ..methods.source_code import source_digest
 from .folder import Record, RunFolder
 from .integrity import finished_records
@@ -29,7 +29,8 @@ FILES_KEY = "data_digest"  # in `args`: a digest of the files' names, labels and
 IMAGES_KEY = "images_digest"  # in `args`: a digest of the files' bytes and labels
 SIZES_KEY = "validation_sizes"  # in `args`: the number of images in each domain's `out` split
 CODE_KEY = "csvpt_source"  # in `hparams`: a digest of the source code of a user's method
-BACKBONE_KEY = "backbone_digest"  # in `hparams`: a digest of its weights and configuration
+OUTPUT_KEY = "backbone_output"
+NOT_SETTINGS = {*RECORD_KEYS, CODE_KEY, OUTPUT_KEY}  # the other keys of `hparams`
 
 _IDENTITY = {
     CLASSES_KEY: "the class names have",
@@ -37,7 +38,7 @@ _IDENTITY = {
     FILES_KEY: "the images have",
     IMAGES_KEY: "the images have",
     FINGERPRINT_KEY: "the backbone's weights have",
-    BACKBONE_KEY: "the backbone has",
+    OUTPUT_KEY: "the backbone's configuration or weights have",
     CODE_KEY: "the method's source code has",
 }
 # Folders may move, also the backbone's. The other keys change no result.
@@ -78,6 +79,11 @@ def recorded_values(record: Record) -> dict[str, Any]:
     return record["args"] | record["hparams"]
 
 
+def has_identity(values: Mapping[str, Any]) -> bool:
+    """Return whether `values` hold any part of an identity. A purely stock run has none."""
+    return not _IDENTITY.keys().isdisjoint(values)
+
+
 def check_same(stored: Mapping[str, Any], asked: Mapping[str, Any], folder: Path) -> None:
     """Raise unless the settings and the identity that `folder` stores are those asked for."""
     skipped = _NOT_COMPARED | _IDENTITY.keys()
@@ -89,16 +95,16 @@ def check_same(stored: Mapping[str, Any], asked: Mapping[str, Any], folder: Path
 def check_identity(stored: Mapping[str, Any], asked: Mapping[str, Any], folder: Path) -> None:
     """Raise if the images, names, backbone or source code differ from what `folder` stores."""
     for key, subject in _IDENTITY.items():
-        if key in stored and key in asked and comparable(stored[key]) != comparable(asked[key]):
+        if key in stored and key in asked and not is_same(key, stored[key], asked[key]):
             raise InputError(
                 f"{subject} changed since the run in {folder} began: "
                 "undo the change, or start again in a new folder"
             )
 
 
-def comparable(value: object) -> str:
-    """Return `value` as text that is the same for both Unicode spellings of an accent."""
-    return normalize("NFC", json.dumps(value, ensure_ascii=False))
+def is_same(key: str, first: Any, second: Any) -> bool:
+    """Return whether two values of `key` are equal, but for rounding and Unicode spelling."""
+    return len({normalize("NFC", json.dumps(v, ensure_ascii=False)) for v in (first, second)}) == 1
 
 
 def check_equal(
@@ -134,9 +140,9 @@ def is_finished(run: RunFolder, header: Record) -> bool:
 
 def as_begun(algorithm: str, given: Mapping[str, Any], run: RunFolder) -> dict[str, Any]:
     """Return `given`, with the old value of each default that has changed since `run` began."""
-    if kept_defaults(algorithm, {}):
+    if earlier_defaults(algorithm, {}):
         with suppress(InputError, OSError, LookupError):  # the run is new, or is refused later
             state = {} if run.is_done else run.read_checkpoint() or {}
             first = (state.get("records") or [state.get("header")])[0] or run.read_records()[0]
-            return kept_defaults(algorithm, first["hparams"]) | dict(given)
+            return earlier_defaults(algorithm, first["hparams"]) | dict(given)
     return dict(given)

@@ -1,10 +1,11 @@
-"""A job: the arguments of one stock `train` command, kept in the job's own folder."""
+"""Defines a job: the arguments of one stock `train` command, stored in the job's folder."""
 
 import argparse
 import json
 import os
 import shlex
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, chdir
 from functools import cache
 from pathlib import Path
 from typing import Any, NoReturn
@@ -14,7 +15,7 @@ from pydantic import BaseModel, ValidationError
 
 from ..errors import InputError
 from ..files import write_json
-from ..methods.settings import kept_defaults
+from ..methods.settings import earlier_defaults
 from ..runs.folder import FORMAT, RECORDS, check_format
 
 JOB_FILE = "job.json"
@@ -26,8 +27,8 @@ class Job(BaseModel):
     directory: str  # where the sweep was launched, which its relative paths start from
     dataset_folder: str | None = None  # where the dataset is a folder that the user named
     data_digest: str | None = None  # of the images that `csvpt sweep` planned it on
-    rungs: list[int] = []  # the steps at which halving judges it
-    kept: dict[str, Any] = {}  # defaults that have changed since its sweep was begun
+    rungs: list[int] = []  # the steps at which halving compares it with the other draws
+    kept: dict[str, Any] = {}  # the old values of defaults that changed after its sweep began
 
     @property
     def folder(self) -> Path:
@@ -39,12 +40,12 @@ class Job(BaseModel):
 
     @property
     def given(self) -> dict[str, Any]:
-        """Its `--hparams`, over what it has `kept`."""
+        """Return the job's `--hparams`, together with the old defaults that it has `kept`."""
         try:
             return self.kept | dict(json.loads(self.args.get("hparams") or "{}"))
         except (ValueError, TypeError, RecursionError) as error:
             raise InputError(
-                f"--hparams {self.args['hparams']} is no JSON object: {error}"
+                f"--hparams {self.args['hparams']} is not a JSON object: {error}"
             ) from error
 
     @classmethod
@@ -64,7 +65,7 @@ class Job(BaseModel):
             job = cls.model_validate_json(path.read_bytes())
         except FileNotFoundError:
             raise InputError(
-                f"it has no {JOB_FILE}, so none of our launchers got to it: "
+                f"it has no {JOB_FILE}, since no csvpt launcher reached it: "
                 "remove its folder, and launch the sweep again"
             ) from None
         except ValidationError as error:
@@ -74,7 +75,7 @@ class Job(BaseModel):
             ) from error
         check_format(job.format, path)
         if "kept" not in job.model_fields_set:
-            job.kept = kept_defaults(job.args.get("algorithm", ""), {})
+            job.kept = earlier_defaults(job.args.get("algorithm", ""), {})
         return job
 
     def write(self) -> Path:
@@ -84,6 +85,10 @@ class Job(BaseModel):
             write_json(folder / JOB_FILE, self.model_dump())
         return folder
 
+    def in_directory(self) -> AbstractContextManager[None]:
+        """Return a context in which the job's relative paths are valid."""
+        return chdir(self.directory if os.path.isdir(self.directory) else os.curdir)
+
     def __str__(self) -> str:
         return (
             "{algorithm} on {dataset}, test_envs {test_envs}, hparams_seed {hparams_seed}, "
@@ -92,7 +97,7 @@ class Job(BaseModel):
 
 
 def pinned_notes(jobs: Iterable[Mapping[str, Any]]) -> list[str]:
-    """Given jobs' arguments: which stock algorithms were searched less than DomainBed would."""
+    """Return a note for each stock algorithm that has fixed hparams which DomainBed would draw."""
     pinned = {args["algorithm"]: args["pinned"] for args in jobs if args.get("pinned")}
     return [
         f"{name} has {', '.join(keys)} pinned, which DomainBed would search."
@@ -126,7 +131,7 @@ class _Parser(argparse.ArgumentParser):
 
 @cache
 def _train_parser() -> argparse.ArgumentParser:
-    """Stock `train` parses under `__main__`, where it can't be called. A test compares the two."""
+    """Return a copy of stock `train`'s parser, which can't be imported. A test compares the two."""
     parser = _Parser(add_help=False, allow_abbrev=False)
     texts = {"data_dir": None, "dataset": "RotatedMNIST", "algorithm": "ERM", "hparams": None}
     texts |= {"output_dir": "train_output"}

@@ -1,62 +1,63 @@
-"""Puts planned jobs into a sweep folder that may hold some of them, never beside unlike ones."""
+"""Places planned jobs in a sweep folder, and checks that they agree with the jobs already there."""
 
+import io
 import json
 from collections import defaultdict
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
 
 from ..backbones import canonical_name
 from ..errors import InputError
 from ..methods.registry import all_methods
-from ..methods.settings import configure, ignored, kept_defaults
+from ..methods.settings import configure, earlier_defaults, ignored
 from ..runs.folder import RECORDS, RunFolder
-from ..runs.records import refuse_unlike
+from ..runs.identity import CODE_KEY, check_equal, check_identity, has_identity, recorded_values
+from .execution import find_kind
 from .jobs import JOB_FILE, Job, is_job
 
-_ALIKE = (
-    "steps",
-    "rounds",
-    "halving",
-    "checkpoint_freq",
-    "holdout_fraction",
-    "task",
-    "uda_holdout_fraction",
+# All the jobs in one folder must agree on these arguments.
+_SHARED_ARGUMENTS = (
+    *("steps", "rounds", "halving", "checkpoint_freq"),
+    *("holdout_fraction", "task", "uda_holdout_fraction"),
 )
+# Jobs that agree on these have the same identity, which is therefore computed once.
+_IDENTITY_INPUTS = ("algorithm", "dataset", "data_dir", "backbone", "image_size", "skip_unreadable")
 
 
 def place(jobs: Sequence[Job]) -> list[Job]:
-    """`jobs`, each pointed at the folder where it was begun, if it was. This writes nothing.
+    """Return `jobs`, each with the folder where it was begun, if there is one. Nothing is written.
 
-    DomainBed names a folder by all its job's arguments, so the same job with its data folder
-    spelt otherwise would run twice.
+    DomainBed names a folder by all of its job's arguments, so the same job with another path to
+    its data would otherwise run twice.
     """
-    found = {
-        folder: earlier
-        for point in {job.folder.parent for job in jobs}
-        for folder in filter(is_job, point.glob("*"))
-        if (earlier := _earlier_job(folder)) is not None
-    }
-    kept = {earlier.args["algorithm"]: earlier.kept for earlier in found.values() if earlier.kept}
+    found = {f: job for f in neighbours(jobs) if (job := _stored_job(f)) is not None}
+    kept = {stored.args["algorithm"]: stored.kept for stored in found.values() if stored.kept}
     jobs = [job.model_copy(update={"kept": kept.get(job.args["algorithm"], {})}) for job in jobs]
     points: dict[Path, dict[tuple[str, str], Job]] = defaultdict(dict)
-    for job in jobs:  # the jobs of one algorithm and dataset are alike
+    for job in jobs:  # the jobs of one algorithm and dataset have the same settings
         points[job.folder.parent].setdefault((job.args["algorithm"], job.args["dataset"]), job)
     begun: dict[str, Path] = {}
-    for folder, earlier in sorted(found.items()):
-        _refuse_unlike(earlier, list(points[folder.parent].values()), folder)
-        begun[_identity(earlier)] = folder
+    for folder, stored in found.items():
+        _check_settings(stored, list(points[folder.parent].values()), folder)
+        begun[_job_key(stored)] = folder
     placed = []
     for job in jobs:
-        folder = begun.get(_identity(job), job.folder) if begun else job.folder
+        folder = begun.get(_job_key(job), job.folder) if begun else job.folder
         moved = {} if folder == job.folder else {"output_dir": str(folder)}
         placed.append(job.model_copy(update={"args": job.args | moved}))
     return placed
 
 
+def neighbours(jobs: Iterable[Job]) -> list[Path]:
+    """Return the job folders that exist in the folders where `jobs` belong."""
+    parents = {job.folder.parent for job in jobs}
+    return sorted(folder for parent in parents for folder in parent.glob("*") if is_job(folder))
+
+
 def write(jobs: Sequence[Job]) -> list[Path]:
-    """Give each unfinished job its arguments. One that has begun keeps those it began with."""
+    """Write each unfinished job's arguments. A job that has begun keeps those it began with."""
     for job in jobs:
         if not RunFolder(job.folder).is_done:
             args = job.args
@@ -67,60 +68,87 @@ def write(jobs: Sequence[Job]) -> list[Path]:
     return [job.folder for job in jobs]
 
 
-def _identity(job: Job) -> str:
-    """The same at every point of a grid that differs only in what the algorithm ignores."""
+def check_unchanged(
+    folders: Iterable[Path], algorithms: Collection[str] = (), planned: Iterable[Job] = ()
+) -> None:
+    """Raise if the images, names, backbone or source code have changed since a job recorded them.
+
+    Source code is compared only for `algorithms`, if any are given. A dataset is read from the
+    place where the `planned` jobs have it, and else from where it was.
+    """
+    by_dataset, current = {job.args["dataset"]: job for job in planned}, dict[str, Any]()
+    for folder in folders:
+        records, _ = RunFolder(folder).scan_records()
+        if not (records and has_identity(stored := recorded_values(records[-1]))):
+            continue
+        if algorithms and stored["algorithm"] not in algorithms:
+            stored.pop(CODE_KEY, None)
+        if (key := json.dumps([stored.get(name) for name in _IDENTITY_INPUTS])) not in current:
+            current[key] = _current_values(folder, by_dataset.get(stored["dataset"]))
+        check_identity(stored, current[key], folder)
+
+
+def _current_values(folder: Path, planned: Job | None) -> dict[str, Any]:
+    """Return what the job in `folder` would record if it began now, as far as that is known."""
+    # Finished jobs need neither their data nor their method. Any other job names what it lacks.
+    with suppress(InputError, OSError, RuntimeError), redirect_stdout(io.StringIO()):
+        if (job := _stored_job(folder)) is None:
+            return {}
+        if planned is not None:
+            job.dataset_folder, job.directory = planned.dataset_folder, planned.directory
+            job.args["data_dir"] = planned.args.get("data_dir")
+        kind = find_kind(job.kind)
+        with job.in_directory():
+            return recorded_values(kind.header(job))
+    return {}
+
+
+def _job_key(job: Job) -> str:
+    """Return a key that is equal at grid points which differ only in ignored settings."""
     keys = ("dataset", "algorithm", "hparams_seed", "trial_seed", "test_envs")
-    conditions = _conditions(job)
-    # Numbers as floats, since a file may spell the same one as 0 or as 0.0.
-    given = json.loads(
-        json.dumps({k: v for k, v in conditions.items() if v is not None}), parse_int=float
-    )
+    conditions = {key: value for key, value in _conditions(job).items() if value is not None}
+    # A file may write the same number as 0 or as 0.0.
+    given = json.loads(json.dumps(conditions), parse_int=float)
     return json.dumps([[job.args[key] for key in keys], given], sort_keys=True)
 
 
-def _earlier_job(folder: Path) -> Job | None:
+def _stored_job(folder: Path) -> Job | None:
+    """Return the job in `folder`. A stock launcher writes no job.json, so its records are read."""
     if (folder / JOB_FILE).exists():
         return Job.read(folder)
-    with suppress(OSError, ValueError, KeyError), (folder / RECORDS).open("rb") as records:
-        first = json.loads(records.readline())
-        kept = kept_defaults(first["args"]["algorithm"], first["hparams"])
-        return Job(args=first["args"], directory="", kept=kept)
-    return None  # a stock launcher made the folder, and its job recorded nothing
+    for record in RunFolder(folder).scan_records()[0][:1]:
+        kept = earlier_defaults(record["args"]["algorithm"], record["hparams"])
+        return Job(args=record["args"], directory="", kept=kept)
+    return None
 
 
-def _refuse_unlike(earlier: Job, planned: Sequence[Job], folder: Path) -> None:
-    same_algorithm = [job for job in planned if job.args["algorithm"] == earlier.args["algorithm"]]
-    same_dataset = [job for job in same_algorithm if job.args["dataset"] == earlier.args["dataset"]]
-    if earlier.kind != planned[0].kind:
-        raise InputError(f"{folder.parent} holds another kind of run: choose a new --out")
-    job = (same_dataset or same_algorithm or planned)[0]
-    digests = {
-        j.data_digest for j in (earlier, *planned) if j.args["dataset"] == earlier.args["dataset"]
-    }
-    before, now = _conditions(earlier), _conditions(job)
-    if not same_dataset:  # each algorithm and dataset has settings of its own
-        before, now = (
-            {k: c.get(k) for k in (*_ALIKE, "backbone", "image_size")} for c in (before, now)
-        )
-    refuse_unlike(
-        before, now, f"{folder.parent} holds jobs with other settings", "choose a new --out"
-    )
+def _check_settings(stored: Job, planned: Sequence[Job], folder: Path) -> None:
+    algorithm, dataset = stored.args["algorithm"], stored.args["dataset"]
+    remedy = "choose a new --out"
+    if stored.kind != planned[0].kind:
+        raise InputError(f"{folder.parent} holds another kind of run: {remedy}")
+    same_algorithm = [job for job in planned if job.args["algorithm"] == algorithm]
+    same_both = [job for job in same_algorithm if job.args["dataset"] == dataset]
+    before, now = _conditions(stored), _conditions((same_both or same_algorithm or planned)[0])
+    if not same_both:  # each algorithm and dataset has settings of its own
+        keys = (*_SHARED_ARGUMENTS, "backbone", "image_size")
+        before, now = ({key: side.get(key) for key in keys} for side in (before, now))
+    problem = f"{folder.parent} holds jobs with other settings"
+    check_equal(before, now, problem=problem, remedy=remedy)
+    digests = {job.data_digest for job in (stored, *planned) if job.args["dataset"] == dataset}
     if len(digests - {None}) > 1:
-        raise InputError(
-            f"{folder.parent} holds jobs on other images of {earlier.args['dataset']}: "
-            "choose a new --out"
-        )
+        raise InputError(f"{folder.parent} holds jobs on other images of {dataset}: {remedy}")
 
 
 def _conditions(job: Job) -> dict[str, Any]:
-    given = job.given
+    """Return the job's settings with their defaults, but for those that are drawn or ignored."""
+    given, federated = job.given, job.kind == "federated"
     if method := all_methods().get(job.args["algorithm"]):
-        defaults = configure(method, {}, federated=job.kind == "federated").recorded()
+        defaults = configure(method, {}, federated=federated).recorded()
         drawn = method.search if job.kind == "domainbed" else ()
-        # A default may be spelt out or not.
         given = {key: value for key, value in defaults.items() if key not in drawn} | given
-        unheeded = ignored(method, given, federated=job.kind == "federated")
-        given = {key: value for key, value in given.items() if key not in unheeded}
+        unused = ignored(method, given, federated=federated)
+        given = {key: value for key, value in given.items() if key not in unused}
     if isinstance(given.get("backbone"), str):
         given["backbone"] = canonical_name(given["backbone"])
-    return given | {key: job.args.get(key) for key in _ALIKE}
+    return given | {key: job.args.get(key) for key in _SHARED_ARGUMENTS}

@@ -1,4 +1,4 @@
-"""Kinds of sweep, and running their jobs: an engine, the progress and the failures."""
+"""Defines the base class of sweeps, and runs their jobs on an engine."""
 
 import shlex
 from abc import ABC, abstractmethod
@@ -9,7 +9,7 @@ from pathlib import Path
 from ..config import unknown
 from ..errors import InputError, RunError
 from ..methods.registry import registered
-from ..runs.folder import RunFolder
+from ..runs.folder import Record, RunFolder
 from ..runs.integrity import finished_records
 from . import halving, layout
 from .engines import local, on_ray, on_slurm
@@ -27,23 +27,29 @@ ENGINES: dict[str, EngineStarter] = {
 
 
 class Sweep(ABC):
-    """A kind of sweep. Making one plans and checks its jobs, and writes nothing."""
+    """The base class of each kind of sweep. It plans and checks its jobs, and writes nothing."""
 
     def __init__(self, spec: SweepFile, data_dir: Path | None, out: Path) -> None:
         self.spec, self.data_dir, self.out = spec, data_dir, out
         self.jobs = layout.place(self.plan())
+        layout.check_unchanged(layout.neighbours(self.jobs), spec.algorithms, self.jobs)
 
     @abstractmethod
     def plan(self) -> list[Job]:
-        """Raises the error that any of them would begin with."""
+        """Return the jobs. Raise any error that would stop one of them at its start."""
 
     @abstractmethod
     def describe(self) -> str:
-        """What a dry run prints."""
+        """Return the text that a dry run prints."""
+
+    @staticmethod
+    def header(job: Job) -> Record:
+        """Return the `args` and `hparams` that the job would record if it began now."""
+        return {"args": {}, "hparams": {}}
 
     @staticmethod
     def train(job: Job, run: RunFolder, until: int | None) -> bool:
-        """Go on to the first checkpoint at or after step `until`. True if that is the end."""
+        """Train to the first checkpoint at or after step `until`. Return whether the job ended."""
         raise NotImplementedError
 
     def run(self, launcher: str) -> None:
@@ -63,7 +69,7 @@ def find_launcher(name: str) -> EngineStarter:
 
 
 def run_jobs(folders: Sequence[Path], launcher: str) -> None:
-    """Return once every job is done, by this runner or by another; else list the failures."""
+    """Run the jobs until all are done, here or by another runner. Raise if any have failed."""
     start = find_launcher(launcher)
     jobs: dict[str, Job] = {}
     failures: list[JobResult] = []
@@ -78,7 +84,7 @@ def run_jobs(folders: Sequence[Path], launcher: str) -> None:
             finished_records(RunFolder(Path(name)))
         except InputError as error:
             failures.append(JobResult(name, "failed", str(error)))
-    sound = jobs.keys() - {failure.folder for failure in failures}
+    intact = jobs.keys() - {failure.folder for failure in failures}
     left = {folder: job for folder, job in jobs.items() if not RunFolder(Path(folder)).is_done}
     registered()  # the workers inherit the paths of users' files
     for kind in {job.kind for job in left.values()}:
@@ -88,7 +94,7 @@ def run_jobs(folders: Sequence[Path], launcher: str) -> None:
             for rung in range(max(len(job.rungs) for job in left.values())):
                 failures += _run(left, dict(halving.waiting(left, rung)), engine)
                 left = {f: job for f, job in left.items() if f not in {x.folder for x in failures}}
-                halving.halve({f: jobs[f] for f in sound}, rung)
+                halving.halve({f: jobs[f] for f in intact}, rung)
             failures += _run(left, dict.fromkeys(left), engine)
     if failures:
         lines = [f"{len(failures)} of {len(folders)} jobs failed:"]
@@ -101,12 +107,12 @@ def run_jobs(folders: Sequence[Path], launcher: str) -> None:
 def _run(jobs: dict[str, Job], until: Mapping[str, int | None], engine: Engine) -> list[JobResult]:
     if not until:
         return []
-    # Like jobs follow each other, so that a worker keeps its backbone.
+    # Similar jobs run one after another, so that a worker can keep its backbone loaded.
     keys = ("hparams", "dataset", "algorithm")
     left = sorted(until, key=lambda folder: [jobs[folder].args[key] or "" for key in keys])
     failures: list[JobResult] = []
     with closing(Progress(left, pausing=any(until.values()))) as progress:
-        # Jobs that another runner has are passed over at first, and then waited for.
+        # The first pass skips jobs that another runner has locked. The second waits for them.
         for wait in (False, True):
             for outcomes in engine([JobCall(folder, wait, until[folder]) for folder in left]):
                 for outcome in outcomes:

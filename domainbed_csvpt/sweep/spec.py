@@ -1,4 +1,4 @@
-"""A sweep file, with what `--set` changes in it."""
+"""Reads and checks a sweep file, and applies `--set` to it."""
 
 import json
 import math
@@ -18,7 +18,7 @@ from ..methods.search import extremes
 from ..methods.settings import setting_owners, typed
 from ..toml_files import read_toml, validate
 
-Rule = Literal["training-domain", "test-domain", "oracle", "leave-one-out"]
+Rule = Literal["training-domain", "pooled", "test-domain", "oracle", "leave-one-out"]
 Protocol = Literal["leave-one-out", "one-source", "seen-domains"]
 Names = Annotated[list[str], Field(min_length=1)]
 Count = Annotated[int, Field(gt=0)]
@@ -67,19 +67,19 @@ class SweepFile(BaseModel):
     search: dict[str, Any] = {}
 
     def settings(self, algorithm: str) -> dict[str, Any]:
-        """`[hparams]`, and over them the algorithm's own `[hparams.NAME]`."""
+        """Return `[hparams]`, updated with the algorithm's own `[hparams.NAME]`."""
         own = _algorithm_tables(self.hparams)
         return {k: v for k, v in self.hparams.items() if k not in own} | own.get(algorithm, {})
 
     def spaces(self, algorithm: str) -> dict[str, Any]:
-        """What is drawn for it. An algorithm's own table comes before one for all algorithms."""
+        """Return the algorithm's search spaces. Its own tables override those for all."""
         own = _search_tables(self.search)
         fixed = _algorithm_tables(self.hparams).get(algorithm, {})
         shared = {k: v for k, v in self.search.items() if k not in own and k not in fixed}
         return shared | own.get(algorithm, {})
 
     def folder_of(self, dataset: str, data_dir: Path | None) -> Path:
-        """For the kinds that read their data without DomainBed."""
+        """Return a dataset's folder, for the kinds of sweep that do not use DomainBed."""
         if dataset in self.folders:
             return Path(self.folders[dataset])
         if dataset not in BENCHMARKS:
@@ -91,7 +91,7 @@ class SweepFile(BaseModel):
         return folder
 
     def check_size(self, test_sets: int) -> None:
-        """`test_sets` is how many ways there are to leave domains out, over all datasets."""
+        """Raise if there are too many jobs. `test_sets` counts the sets of test domains."""
         sizes = [len(self.algorithms), self.n_trials, self.n_hparams, *map(len, self.grid.values())]
         if (count := test_sets * math.prod(sizes)) > MOST_JOBS:
             raise InputError(
@@ -100,7 +100,7 @@ class SweepFile(BaseModel):
             )
 
     def left_out(self, wanted: Collection[int], n_domains: int) -> list[list[int]]:
-        """Each job's test domains, by the protocols."""
+        """Return the domains that each job leaves out of training."""
         everything = range(n_domains)
         by_protocol: dict[str, list[list[int]]] = {
             "leave-one-out": [[i] for i in sorted(wanted)],
@@ -110,12 +110,11 @@ class SweepFile(BaseModel):
             "seen-domains": [[]],
         }
         found = (tuple(tests) for protocol in self.protocols for tests in by_protocol[protocol])
-        return [
-            *map(list, dict.fromkeys(found))
-        ]  # with two domains, the first two protocols are one
+        # With two domains, the first two protocols give the same jobs.
+        return [list(tests) for tests in dict.fromkeys(found)]
 
     def points(self) -> Iterator[tuple[str, "SweepFile"]]:
-        """Each point of the grid: its folder's name, which is empty with no grid, and its sweep."""
+        """Yield each grid point's folder name and sweep. With no grid, the one name is empty."""
         keys = sorted(self.grid)
         for values in product(*(self.grid[key] for key in keys)):
             point = dict(zip(keys, values, strict=True))
@@ -131,30 +130,30 @@ class SweepFile(BaseModel):
         *,
         steps: bool = True,
     ) -> Iterator[tuple[str, "SweepFile"]]:
-        """Of points that differ only in what the algorithm ignores, the first."""
+        """Yield the grid points, but only the first of those that differ in ignored settings."""
         seen = set()
         for name, point in self.points():
-            unheeded = ignored(given := point.settings(algorithm))
-            heeded = {key: value for key, value in given.items() if key not in unheeded}
-            mark = json.dumps(
-                [heeded, steps and point.steps, point.holdout_fraction], sort_keys=True
-            )
-            if mark not in seen:
-                seen.add(mark)
+            unused = ignored(given := point.settings(algorithm))
+            used = {key: value for key, value in given.items() if key not in unused}
+            key = json.dumps([used, steps and point.steps, point.holdout_fraction], sort_keys=True)
+            if key not in seen:
+                seen.add(key)
                 yield name, point
 
 
 def read_sweep_file(path: Path, overrides: Mapping[str, str]) -> SweepFile:
     content = read_toml(path)
-    if strays := [key for key in _TABLES if not isinstance(content.setdefault(key, {}), dict)]:
-        raise InputError(f"{path}: {strays[0]} should be a table, which begins with [{strays[0]}]")
+    if invalid := [key for key in _TABLES if not isinstance(content.setdefault(key, {}), dict)]:
+        raise InputError(
+            f"{path}: {invalid[0]} should be a table, which begins with [{invalid[0]}]"
+        )
     _refuse_misplaced(content, path)
     for name, folder in content["folders"].items():
         if isinstance(folder, str):
             content["folders"][name] = str(path.absolute().parent / Path(folder).expanduser())
     own = _algorithm_tables(content["hparams"])
-    if strays := [name for name in own if name not in content.get("algorithms", [])]:
-        raise InputError(f"{path}: [hparams.{strays[0]}] names none of the file's algorithms")
+    if invalid := [name for name in own if name not in content.get("algorithms", [])]:
+        raise InputError(f"{path}: [hparams.{invalid[0]}] names none of the file's algorithms")
     _check_search(content, path)
     for key, text in overrides.items():
         _override(content, key, text)
@@ -167,8 +166,8 @@ def read_sweep_file(path: Path, overrides: Mapping[str, str]) -> SweepFile:
     _refuse_other_kinds(sweep, path)
     sweep.check_size(len(sweep.datasets))
     for key, values in [*sweep.grid.items(), *((key, content.get(key, [])) for key in _LISTS)]:
-        spelt = Counter(repr(float(v) if type(v) is int else v) for v in values)
-        if twice := [v for v in values if spelt[repr(float(v) if type(v) is int else v)] > 1]:
+        counts = Counter(texts := [repr(float(v) if type(v) is int else v) for v in values])
+        if twice := [v for v, text in zip(values, texts, strict=True) if counts[text] > 1]:
             raise InputError(f"{path}: {key} has {twice[0]!r} twice")
     return sweep
 
@@ -179,7 +178,7 @@ def _algorithm_tables(hparams: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
 
 
 def _search_tables(search: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    """The [search.NAME] tables. A table of bounds is none."""
+    """Return the [search.NAME] tables, as distinct from the tables that hold bounds."""
     tables = {name: table for name, table in search.items() if isinstance(table, dict)}
     settings = setting_owners(federated=True)
     return {
@@ -191,8 +190,8 @@ def _search_tables(search: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
 
 def _check_search(content: dict[str, Any], path: Path) -> None:
     search, own = content["search"], _search_tables(content["search"])
-    if strays := [name for name in own if name not in content.get("algorithms", [])]:
-        raise InputError(f"{path}: [search.{strays[0]}] names none of the file's algorithms")
+    if invalid := [name for name in own if name not in content.get("algorithms", [])]:
+        raise InputError(f"{path}: [search.{invalid[0]}] names none of the file's algorithms")
     if search and "n_hparams" not in content and content.get("kind", "domainbed") == "domainbed":
         raise InputError(f"{path}: [search] needs n_hparams, such as 8: the first is the defaults")
     levels = [({k: v for k, v in search.items() if k not in own}, content["hparams"])]
@@ -212,9 +211,9 @@ def _refuse_other_kinds(sweep: SweepFile, path: Path) -> None:
     own = _KEYS_OF_KIND[sweep.kind] | _TRAINING_KEYS if trains else set()
     others = _TRAINING_KEYS.union(*_KEYS_OF_KIND.values()) - own
     given = {*sweep.model_fields_set, *sweep.grid}
-    if strays := sorted(given & others) or ([] if trains else list(sweep.grid)):
-        mend = ": its length is rounds" if strays[0] == "steps" and trains else ""
-        raise InputError(f'{path}: a sweep of the kind "{sweep.kind}" has no {strays[0]}{mend}')
+    if invalid := sorted(given & others) or ([] if trains else list(sweep.grid)):
+        hint = ": its length is rounds" if invalid[0] == "steps" and trains else ""
+        raise InputError(f'{path}: a sweep of the kind "{sweep.kind}" has no {invalid[0]}{hint}')
     if sweep.kind == "domainbed" and "seen-domains" in sweep.protocols:
         raise InputError(f'{path}: the protocol seen-domains needs kind = "federated"')
     if "leave-one-out" in sweep.selection and "leave-one-out" not in sweep.protocols:
@@ -231,9 +230,9 @@ def _refuse_misplaced(content: dict[str, Any], path: Path) -> None:
     for table in _TABLES:
         for key in content[table].keys() & SweepFile.model_fields.keys():
             if table == "search":
-                raise InputError(f"{path}: {key} stands under [search], which draws only settings")
+                raise InputError(f"{path}: {key} is under [search], which draws only settings")
             if table != "grid" or key not in _GRID_ARGUMENTS:
-                raise InputError(f"{path}: {key} stands under [{table}]: move it above the tables")
+                raise InputError(f"{path}: {key} is under [{table}]: move it above the tables")
     for key in content["grid"].keys() & {*content, *content["hparams"]}:
         raise InputError(f"{path}: {key} has a value of its own and values under [grid]: keep one")
 
@@ -254,13 +253,13 @@ def _override(content: dict[str, Any], key: str, text: str) -> None:
 
 
 def _items(text: str) -> list[str]:
-    """`a,b`, or a list as the file would have it."""
+    """Split `a,b`, or a list in TOML's syntax, into its items."""
     items = text.removeprefix("[").removesuffix("]").split(",")
     return [item.strip().strip("\"'") for item in items if item.strip()]
 
 
 def _typed(key: str, text: str) -> Any:
-    """The value that `text` spells. What is none stays text, and is refused when it is checked."""
+    """Parse a value of `--set`. An invalid one stays text, and is refused when it is checked."""
     if key in setting_owners(federated=True):
         return typed({key: text})[key]
     for kind in (int, float, bool):

@@ -1,6 +1,5 @@
-"""What the kept model takes each class for, domain by domain: as counts, and as a picture."""
+"""Writes the selected model's confusion matrix for each domain, as counts and as a picture."""
 
-import html
 import json
 from collections import Counter
 from collections.abc import Sequence
@@ -12,18 +11,18 @@ from ..display import visible
 from ..errors import InputError
 from ..files import write_json, write_whole
 from ..runs.predictions import read_predictions
+from ..templates import render
 from .loop import Loop
 
 COUNTS = "confusion.json"
 PICTURE = "confusion.svg"
 Counts = Counter[tuple[int, int]]  # by the true class and the predicted one
-_MOST_DENSE = 1000  # classes
-_CELL = 30
-_LETTER = 7.5  # about the width of one, in the picture's units
+_MOST_DENSE = 1000  # with more classes than this, only the cells that are not zero are stored
+_LETTER_WIDTH = 7.5
 
 
 def write_confusion(loop: Loop, classes: Sequence[str]) -> None:
-    """Over the images that the records score: held-out ones, and a test domain's `in` split."""
+    """Count the predictions on each source's `out` split and on each test domain's `in` split."""
     names, tests, counts = list(loop.feed.sizes), loop.plan.test_envs, []
     for i in range(len(names)):
         found = read_predictions(loop.run.path, f"env{i}_{'in' if i in tests else 'out'}")
@@ -38,14 +37,14 @@ def write_confusion(loop: Loop, classes: Sequence[str]) -> None:
 
 
 def read_confusion(folder: Path) -> dict[str, Counts]:
-    """By domain. Not every run folder has it."""
+    """Return each domain's counts, or an empty dictionary if the run has none."""
     if not (folder / COUNTS).exists():
         return {}
     try:
         return {k: _from_json(v) for k, v in json.loads((folder / COUNTS).read_bytes()).items()}
     except (ValueError, TypeError, KeyError, AttributeError) as error:
         raise InputError(
-            f"{folder / COUNTS} is damaged: delete it, as the model does without"
+            f"{folder / COUNTS} is damaged: delete it, since the model does not need it"
         ) from error
 
 
@@ -59,58 +58,23 @@ def class_totals(counts: Counts) -> Counter[int]:
 def _as_json(counts: Counts, n_classes: int) -> Any:
     if n_classes > _MOST_DENSE:
         return {"cells": [[*cell, count] for cell, count in sorted(counts.items())]}
-    return [[counts[true, guess] for guess in range(n_classes)] for true in range(n_classes)]
+    return [[counts[row, column] for column in range(n_classes)] for row in range(n_classes)]
 
 
 def _from_json(stored: Any) -> Counts:
     if isinstance(stored, dict):
-        return Counter({(true, guess): count for true, guess, count in stored["cells"]})
+        return Counter({(row, column): count for row, column, count in stored["cells"]})
     return Counter({(t, g): n for t, row in enumerate(stored) for g, n in enumerate(row) if n})
 
 
 def _draw(panels: dict[str, Counts], classes: Sequence[str]) -> str:
-    """SVG, so that the viewer's own fonts draw names in any script."""
-    margin = 40 + max(map(_width, classes))
-    side = _CELL * len(classes)
-    width = max(margin + side, *map(_width, panels)) + 30
-    bold = 'font-weight="bold"'
-    parts = [
-        f'<g transform="translate({number * width} 0)">{_text(title, 10, 18, "start", bold)}'
-        f'<g transform="translate({margin} 40)">{_matrix(counts, classes, margin)}</g></g>'
-        for number, (title, counts) in enumerate(panels.items())
-    ]
-    size = f'width="{width * len(panels)}" height="{50 + side + margin}"'
-    return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12">'
-        f'<rect {size} fill="white"/>{"".join(parts)}</svg>\n'
+    """Return the matrices as SVG, so that the viewer's own fonts draw names in any script."""
+    widths = {"name_width": max(map(_width, classes)), "title_width": max(map(_width, panels))}
+    return render(
+        __package__, PICTURE, panels=panels, classes=classes, class_totals=class_totals, **widths
     )
 
 
-def _matrix(counts: Counts, classes: Sequence[str], margin: int) -> str:
-    side, middle = _CELL * len(classes), _CELL // 2
-    upright = 'transform="rotate(-90)"'
-    parts = [
-        f'<rect width="{side}" height="{side}" fill="none" stroke="#999"/>',
-        _text("true class", -side // 2, 14 - margin, "middle", f'{upright} fill="#666"'),
-        _text("predicted class", side // 2, side + margin - 12, "middle", 'fill="#666"'),
-    ]
-    for i, name in enumerate(classes):
-        parts.append(_text(name, -6, i * _CELL + middle, "end"))
-        parts.append(_text(name, -side - 6, i * _CELL + middle, "end", upright))
-    totals = class_totals(counts)
-    for row, column in sorted(counts):
-        share, x, y = counts[row, column] / totals[row], column * _CELL, row * _CELL
-        box = f'x="{x}" y="{y}" width="{_CELL}" height="{_CELL}"'
-        parts.append(f'<rect {box} fill="#08519c" opacity="{0.05 + 0.95 * share:.2f}"/>')
-        ink = f'fill="{"white" if share > 0.6 else "black"}"'
-        parts.append(_text(str(counts[row, column]), x + middle, y + middle, "middle", ink))
-    return "\n".join(parts)
-
-
-def _text(text: str, x: int, y: int, anchor: str, more: str = "") -> str:
-    place = f'x="{x}" y="{y}" dy="4" text-anchor="{anchor}"'
-    return f"<text {place} {more}>{html.escape(visible(text))}</text>"
-
-
 def _width(text: str) -> int:
-    return round(_LETTER * sum(2 if east_asian_width(c) in "WF" else 1 for c in visible(text)))
+    letters = sum(2 if east_asian_width(c) in "WF" else 1 for c in visible(text))
+    return round(_LETTER_WIDTH * letters)
