@@ -139,7 +139,7 @@ def test_a_damaged_folder_never_gives_random_weights(damage, tmp_path):
 @pytest.mark.parametrize(
     ("name", "message"),
     [
-        ("clip-b32", "unknown backbone"),
+        ("clip-b64", "unknown backbone"),
         ("facebook/dinov2-small", "unknown backbone"),
         ("hf:/no/such/folder", "no folder /no/such/folder"),
         ("open_clip:ViT-B-16/openai", "use open_clip:ViT-B-16-quickgelu/openai"),

@@ -1,4 +1,4 @@
-"""A backbone's name -> its frozen towers."""
+"""Loads the frozen image tower and text tower that a backbone's name stands for."""
 
 import hashlib
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ from torch import nn
 
 from ..errors import InputError, describe, is_out_of_memory
 from ..overrides import overridden
-from .backbone import Backbone, patch_size_of
+from .backbone import Backbone, fixed_image_features, patch_size_of, summarise
 from .source import Pretrained
 from .text_tower import TextTower
 
@@ -39,7 +39,7 @@ _latest: dict[tuple[str, int | None], Backbone] = {}
 
 
 def canonical_name(name: str) -> str:
-    """`name`, with a local folder made absolute, so that a stored model opens from anywhere."""
+    """Return `name` with a local folder made absolute, so that a model opens from anywhere."""
     source, _, place = name.partition(":")
     if place and (folder := Path(place).expanduser()).is_dir():
         return f"{source}:{folder.absolute()}"
@@ -53,21 +53,32 @@ def short_name(name: str) -> str:
 def load_backbone(
     name: str, image_size: int | None = None, revision: str | None = None
 ) -> Backbone:
+    """Load the image tower for a new run, at its own image size unless one is given."""
+    return _load(name, image_size, revision)
+
+
+def _load(
+    name: str, image_size: int | None, revision: str | None, as_first_released: bool = False
+) -> Backbone:
+    """With `as_first_released`, read it as version 0.1 did, which older models were trained on."""
     name = canonical_name(name)
     with _reading(_pinned(name, revision)) as (reader, place):
         pretrained: Pretrained = reader.read(place)
-    model = pretrained.model
-    fingerprint = _fingerprint(model)
+        if pretrained.fault and not as_first_released:
+            raise InputError(pretrained.fault)
+    model, white = pretrained.model, 1 if as_first_released else pretrained.white
+    mean, std = (tuple(v / white for v in values) for values in (pretrained.mean, pretrained.std))
+    digests = _weight_digests(model)
     size, patch_size = image_size or pretrained.image_size, patch_size_of(model)
     if patch_size and size % patch_size and size != pretrained.image_size:
         below = max(size // patch_size, 1) * patch_size
         raise InputError(
-            f"image_size {size} is no multiple of the {patch_size}-pixel patches of {name}: "
+            f"image_size {size} is not a multiple of the {patch_size}-pixel patches of {name}: "
             f"use {below} or {below + patch_size}"
         )
     try:
         pretrained.resize(size)
-        features = model.requires_grad_(False).eval()(torch.zeros(1, 3, size, size))
+        features = fixed_image_features(model.requires_grad_(False).eval(), size, mean, std)
     except (AssertionError, RuntimeError, ValueError) as error:
         if is_out_of_memory(error):
             raise
@@ -80,11 +91,15 @@ def load_backbone(
     return Backbone(
         name=name,
         model=model,
-        mean=tuple(pretrained.mean),
-        std=tuple(pretrained.std),
+        mean=mean,
+        std=std,
         image_size=size,
         n_features=features.shape[1],
-        fingerprint=fingerprint,
+        # Libraries rename and reorder weights, so the fingerprint depends on neither.
+        fingerprint="sha256:" + hashlib.sha256(b"".join(sorted(digests))).hexdigest(),
+        ordered_digest=hashlib.sha256(b"".join(digests)).hexdigest(),
+        output=summarise(features),
+        english_only=pretrained.english_only,
         has_text_tower=pretrained.has_text_tower,
         logit_shift=pretrained.logit_shift,
         revision=pretrained.revision,
@@ -93,7 +108,7 @@ def load_backbone(
 
 
 def shared_backbone(name: str, image_size: int | None) -> Backbone:
-    """Read once for a job's dataset, its algorithm and every later job of this process."""
+    """Return a backbone that is loaded once for all the jobs of this process."""
     key = canonical_name(name), image_size
     if key not in _latest:
         _latest.clear()
@@ -103,24 +118,34 @@ def shared_backbone(name: str, image_size: int | None) -> Backbone:
 
 
 def stored_backbone(
-    name: str, image_size: int | None, fingerprint: str, revision: str | None
+    name: str,
+    image_size: int | None,
+    fingerprint: str,
+    revision: str | None,
+    output: str | None = None,
 ) -> Backbone:
-    """The one that a stored model was trained on. The hub is asked only if its cache lacks it."""
-    # timm and open_clip pass no `local_files_only` on.
+    """Return the backbone that a stored model was trained on, or raise if it has changed.
+
+    Older models have no `output`. The hub is asked only if its cache lacks the backbone.
+    """
+
+    def load() -> Backbone:
+        backbone = _load(name, image_size, revision, as_first_released=output is None)
+        backbone.check_fingerprint(fingerprint, output)
+        return backbone
+
+    # timm and open_clip do not pass `local_files_only` on.
     with suppress(InputError), overridden(hub, "HF_HUB_OFFLINE", True):
-        if (cached := load_backbone(name, image_size, revision)).fingerprint == fingerprint:
-            return cached
-    backbone = load_backbone(name, image_size, revision)
-    backbone.check_fingerprint(fingerprint)
-    return backbone
+        return load()
+    return load()
 
 
 def save_backbone(backbone: Backbone, folder: Path) -> str:
-    """Write its published files into a new folder, and give its name there."""
+    """Write the backbone's published files into a new folder, and return its name there."""
     folder.mkdir()
     with _reading(backbone.pinned_name) as (reader, place):
         write = reader.files(place)
-    write(folder)  # outside, since a full disk is no fault of the backbone's
+    write(folder)  # outside `_reading`, which would blame a full disk on the backbone
     return f"{_SHORT_FORMS.get(backbone.name, backbone.name).partition(':')[0]}:{folder}"
 
 
@@ -138,7 +163,7 @@ def _pinned(name: str, revision: str | None) -> str:
 
 @contextmanager
 def _reading(name: str) -> Iterator[tuple[ModuleType, str]]:
-    """The module that reads this source, and what to ask it for."""
+    """Yield the module that reads this name and the rest of the name. Failures become one line."""
     source, _, place = _SHORT_FORMS.get(name, name).partition(":")
     if source not in _SOURCES or not place:
         raise InputError(
@@ -183,12 +208,11 @@ def _is_download_failure(error: BaseException | None) -> bool:
     return False
 
 
-def _fingerprint(model: nn.Module) -> str:
-    """A hash of the published values. Names and order, which libraries change, play no part."""
+def _weight_digests(model: nn.Module) -> list[bytes]:
+    """Return a hash of each published tensor, in the model's order."""
     stored = model.state_dict()
     statistics = [buffer for name, buffer in model.named_buffers() if name in stored]
-    digests = sorted(
+    return [
         hashlib.sha256(tensor.detach().contiguous().numpy().data).digest()
         for tensor in (*model.parameters(), *statistics)
-    )
-    return "sha256:" + hashlib.sha256(b"".join(digests)).hexdigest()
+    ]

@@ -1,12 +1,15 @@
-"""`hf:`: the image towers of ViT, DINOv2, CLIP and SigLIP checkpoints, read into timm's ViT."""
+"""Reads the image towers of Hugging Face's ViT, DeiT, DINOv2, CLIP and SigLIP into timm's ViT."""
 
+import re
 from functools import partial
 from typing import Any
 
 import torch
+from timm.data import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
 
+from ..errors import InputError
 from .hf_files import Checkpoint
 from .hf_layout import TWO_TOWERS, block_arguments, convert, tower_config
 from .hf_text import text_tower_of
@@ -14,9 +17,11 @@ from .source import Pretrained, Writer, resize_positions, writer
 from .text_tower import TextTower
 
 _IMAGE_TOWER = "(?!text_|logit_scale)"
-_CLIP_NORMALISATION = {
-    "image_mean": (0.48145466, 0.4578275, 0.40821073),
-    "image_std": (0.26862954, 0.26130258, 0.27577711),
+_HALF = (0.5, 0.5, 0.5)
+# The mean and deviation that transformers' processors use where their file has none.
+_NORMALISATION = {
+    **dict.fromkeys(("vit", "deit", "siglip"), (_HALF, _HALF)),
+    **dict.fromkeys(("clip", "bit"), (OPENAI_CLIP_MEAN, OPENAI_CLIP_STD)),
 }
 
 
@@ -24,34 +29,61 @@ def read(name: str) -> Pretrained:
     checkpoint = Checkpoint(name)
     config, kind = tower_config(checkpoint.config, "vision"), checkpoint.config["model_type"]
     arguments = block_arguments(config)
-    preprocess = checkpoint.json("preprocessor_config.json")
+    preprocess = checkpoint.image_processor()
     state = convert(checkpoint.tensors(_IMAGE_TOWER))
     shift = float(state.pop("logit_bias", 0))
+    # These classifiers have no text tower. They were trained on the mean of the patch tokens.
+    averages = kind in TWO_TOWERS and "ForImageClass" in str(checkpoint.config.get("architectures"))
+    if averages:
+        unused = "norm." if kind == "clip" else "attn_pool."
+        state = {key: value for key, value in state.items() if not key.startswith(unused)}
+        arguments |= {"global_pool": "avg", "fc_norm": False, "final_norm": kind != "clip"}
     with torch.device("meta"):
         model = _architecture(kind, config, arguments, state)
     model.load_state_dict(state, assign=True)
-    size = preprocess["crop_size" if preprocess.get("do_center_crop") else "size"]
+    size = preprocess.get("crop_size" if preprocess.get("do_center_crop") else "size")
     if isinstance(size, dict):
         size = size.get("height") or size["shortest_edge"]
-    if kind == "clip":
-        preprocess = _CLIP_NORMALISATION | preprocess
-    normalises = preprocess.get("do_normalize", True)
+    mean, std = _normalisation(preprocess, kind)
+    factor = preprocess.get("rescale_factor", 1 / 255) if preprocess.get("do_rescale", True) else 1
     return Pretrained(
         model=model,
-        mean=preprocess["image_mean"] if normalises else (0.0, 0.0, 0.0),
-        std=preprocess["image_std"] if normalises else (1.0, 1.0, 1.0),
-        image_size=size,
+        mean=mean,
+        std=std,
+        white=255 * factor,
+        image_size=(size[0] if isinstance(size, list) else size) or config["image_size"],
         # Unlike timm, transformers antialiases for this type alone.
         resize=partial(_resize, model, kind == "dinov2_with_registers"),
-        has_text_tower=kind in TWO_TOWERS,
+        has_text_tower=kind in TWO_TOWERS and not averages,
+        english_only=kind == "clip",
         logit_shift=shift,
         revision=checkpoint.revision,
     )
 
 
+def _normalisation(preprocess: dict[str, Any], kind: str) -> list[list[float]]:
+    """Return the processor's mean and deviation, each for three channels."""
+    if not preprocess.get("do_normalize", True):
+        return [[0.0] * 3, [1.0] * 3]
+    named = preprocess.get("image_processor_type") or preprocess.get("feature_extractor_type")
+    family = re.split("Image|Feature", named or kind)[0].lower()
+    family = "bit" if family.startswith("dinov2") else family
+    found = []
+    for key, default in zip(
+        ("image_mean", "image_std"), _NORMALISATION.get(family, (None, None)), strict=True
+    ):
+        if (value := default if preprocess.get(key) is None else preprocess[key]) is None:
+            raise InputError(f"its processor, {named}, has no {key}: add it to the file")
+        found.append(torch.tensor(value, dtype=torch.float64).expand(3).tolist())
+    return found
+
+
 def files(name: str) -> Writer:
     checkpoint = Checkpoint(name)
-    texts = {file: checkpoint.json(file) for file in ("config.json", "preprocessor_config.json")}
+    texts = {
+        "config.json": checkpoint.config,
+        "preprocessor_config.json": checkpoint.image_processor(),
+    }
     return writer(texts, "model.safetensors", dict(checkpoint.tensors(_IMAGE_TOWER)))
 
 
@@ -68,16 +100,15 @@ def _architecture(
         embed_dim=config["hidden_size"],
         depth=config["num_hidden_layers"],
         init_values=1.0 if kind.startswith("dinov2") else None,
-        reg_tokens=config.get("num_register_tokens", 0),
-        no_embed_class="reg_token" in state,
+        reg_tokens=state["reg_token"].shape[1] if "reg_token" in state else 0,
+        no_embed_class="reg_token" in state and kind != "deit",
         pre_norm=kind == "clip",
         class_token=kind != "siglip",
-        global_pool="map" if kind == "siglip" else "token",
         num_classes=0,
         weight_init="skip",
-        **arguments,
+        **{"global_pool": "map" if kind == "siglip" else "token"} | arguments,
     )
-    if kind == "clip":
+    if "head.weight" in state:
         model.head = nn.Linear(model.embed_dim, len(state["head.weight"]), bias=False)
     return model
 

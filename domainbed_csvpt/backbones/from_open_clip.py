@@ -1,4 +1,4 @@
-"""`open_clip:ARCHITECTURE/TAG`, `open_clip:hf-hub:REPOSITORY` and `open_clip:FOLDER`."""
+"""Reads `open_clip:ARCHITECTURE/TAG`, `open_clip:hf-hub:REPOSITORY` and `open_clip:FOLDER`."""
 
 from functools import partial
 from pathlib import Path
@@ -11,8 +11,8 @@ from ..config import unknown
 from ..errors import InputError
 from ..overrides import overridden
 from .from_timm import resize_timm
-from .source import Pretrained, Writer, resize_positions, writer
-from .text_tower import TextTower
+from .source import Pretrained, Writer, resize_positions, uses_quickgelu, writer
+from .text_tower import CLIP_VOCABULARY, TextTower
 
 _RESNET_STRIDE = 32
 
@@ -31,6 +31,8 @@ def read(name: str) -> Pretrained:
         image_size=size if isinstance(size, int) else size[0],
         resize=partial(_resize, visual),
         has_text_tower=True,
+        english_only=getattr(getattr(model, "text", model), "vocab_size", 0) == CLIP_VOCABULARY,
+        fault=_missing_quickgelu(name, visual),
         logit_shift=0.0 if shift is None else float(shift.detach()),
     )
 
@@ -72,11 +74,24 @@ class _TextOnly(nn.Module):
 
 
 def _ignores_padding(text: Any, padding: int) -> bool:
-    """SigLIP's and CoCa's don't."""
+    """Return whether padding leaves the embedding unchanged. In SigLIP and CoCa it does not."""
     if hasattr(text, "config"):
         return text.config.pad_token_id == padding
     causal = getattr(text, "attn_mask", None) is not None
     return causal and text.cls_emb is None and text.pool_type in ("argmax", "eos")
+
+
+def _missing_quickgelu(name: str, visual: nn.Module) -> str | None:
+    """Return advice if a repository holds QuickGELU weights, and its configuration says GELU."""
+    repository = name.removeprefix("hf-hub:").strip("/")
+    if not name.startswith("hf-hub:") or uses_quickgelu(visual):
+        return None
+    for architecture, tag in open_clip.list_pretrained():
+        published = open_clip.get_pretrained_cfg(architecture, tag)
+        is_same = published.get("hf_hub", "").strip("/") == repository
+        if is_same and architecture.endswith("-quickgelu"):
+            return f"these weights need QuickGELU: use open_clip:{architecture}/{tag}"
+    return None
 
 
 def _model_and_tag(name: str) -> tuple[str, str | None]:
@@ -99,7 +114,7 @@ def _check_pair(architecture: str, tag: str) -> None:
     published = open_clip.get_pretrained_cfg(architecture, tag)
     if not published:
         raise InputError(unknown(f"weights of {architecture}", tag, tags))
-    # open_clip only warns of this, and then computes something else.
+    # open_clip only warns of this, and then computes wrong features.
     if published.get("quick_gelu") and not open_clip.get_model_config(architecture).get(
         "quick_gelu"
     ):

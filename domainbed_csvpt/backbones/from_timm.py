@@ -1,6 +1,7 @@
-"""`timm:NAME` and `timm:FOLDER`."""
+"""Reads `timm:NAME` and `timm:FOLDER`."""
 
 import json
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,17 +11,19 @@ from huggingface_hub import hf_hub_download
 from timm.data import resolve_model_data_config
 
 from ..errors import InputError
-from .source import Pretrained, Writer, writer
+from .source import Pretrained, Writer, uses_quickgelu, writer
+
+_QUICKGELU = "these weights need QuickGELU: use timm's _quickgelu_ architecture"
 
 
 def read(name: str) -> Pretrained:
     model_name = f"local-dir:{name}" if Path(name).is_dir() else name
-    if timm.is_model(model_name):
-        # timm only notes this, and then computes something else.
-        notes = str(timm.get_pretrained_cfg(model_name).notes)
-        if "QuickGELU" in notes and "quickgelu" not in name:
-            raise InputError("these weights need QuickGELU: use timm's _quickgelu_ architecture")
+    if _needs_quickgelu(name) and "quickgelu" not in name:
+        raise InputError(_QUICKGELU)  # before anything is downloaded
     model = timm.create_model(model_name, pretrained=True, num_classes=0)
+    # A repository or a folder names its weights in its configuration.
+    published = "{architecture}.{tag}".format_map({"tag": ""} | model.pretrained_cfg)
+    needs = _needs_quickgelu(published) or _needs_quickgelu(Path(name).name.partition("@")[0])
     preprocess = resolve_model_data_config(model)
     return Pretrained(
         model=model,
@@ -28,7 +31,17 @@ def read(name: str) -> Pretrained:
         std=preprocess["std"],
         image_size=preprocess["input_size"][-1],
         resize=partial(resize_timm, model),
+        fault=_QUICKGELU if needs and not uses_quickgelu(model) else None,
     )
+
+
+def _needs_quickgelu(name: str) -> bool:
+    """Return whether timm's notes on these weights ask for QuickGELU. timm itself ignores that."""
+    if not timm.is_model(name):
+        return False
+    with suppress(RuntimeError):  # the tag is unknown
+        return "QuickGELU" in str(timm.get_pretrained_cfg(name).notes)
+    return False
 
 
 def files(name: str) -> Writer:
@@ -48,6 +61,6 @@ def files(name: str) -> Writer:
 
 
 def resize_timm(model: Any, size: int) -> None:
-    """Convolutional networks take any size as they are."""
+    """Fit a ViT to an image size. Convolutional networks need no change."""
     if hasattr(model, "set_input_size"):
         model.set_input_size(img_size=(size, size))

@@ -1,9 +1,10 @@
-"""The files of `hf:FOLDER`, `hf:REPOSITORY` or `hf:REPOSITORY@REVISION`."""
+"""Finds and reads the files of `hf:FOLDER`, `hf:REPOSITORY` or `hf:REPOSITORY@REVISION`."""
 
 import json
 import re
 import shlex
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from torch import Tensor
 from ..errors import InputError
 
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_PROCESSOR = "processor_config.json"
 _CONVERTER = (
     "import sys, pathlib, torch, safetensors.torch as s; p = pathlib.Path(sys.argv[1]); "
     "s.save_file({k: v.contiguous().clone() for f in p.glob('pytorch_model*.bin') "
@@ -24,7 +26,7 @@ _CONVERTER = (
 
 
 class Checkpoint:
-    """All of a repository's files come from the commit that its `config.json` came from."""
+    """A folder or a repository. All of a repository's files are taken from one commit."""
 
     def __init__(self, name: str) -> None:
         self._folder = Path(name) if Path(name).is_dir() else None
@@ -45,8 +47,20 @@ class Checkpoint:
     def json(self, file: str) -> Any:
         return json.loads(self.path(file).read_bytes())
 
+    def image_processor(self) -> dict[str, Any]:
+        """Return the image processor's settings. transformers 5 nests them in another file."""
+        nested = {}
+        if self._is_local(_PROCESSOR):
+            nested = self.json(_PROCESSOR).get("image_processor", {})
+        try:
+            return nested or self.json("preprocessor_config.json")
+        except (EntryNotFoundError, FileNotFoundError):
+            with suppress(EntryNotFoundError, FileNotFoundError, KeyError):
+                return self.json(_PROCESSOR)["image_processor"]
+            raise
+
     def tensors(self, wanted: str) -> Iterator[tuple[str, Tensor]]:
-        """Those whose names begin with the pattern, in fp32, and no views of the mapped files."""
+        """Yield an fp32 copy of each tensor whose name begins with the pattern."""
         for path in self._weight_files():
             with safe_open(path, "pt") as file:
                 for key in filter(re.compile(wanted).match, file.keys()):
@@ -54,7 +68,7 @@ class Checkpoint:
 
     def _weight_files(self) -> list[Path]:
         failure: Exception | None = None
-        for file in sorted((_WHOLE, _INDEX), key=self._is_at_hand, reverse=True):
+        for file in sorted((_WHOLE, _INDEX), key=self._is_local, reverse=True):
             try:
                 found = self.path(file)
             except EntryNotFoundError as error:
@@ -77,7 +91,7 @@ class Checkpoint:
             )
         raise failure or FileNotFoundError(f"there is no {_WHOLE}")
 
-    def _is_at_hand(self, file: str) -> bool:
+    def _is_local(self, file: str) -> bool:
         if self._folder is not None:
             return (self._folder / file).exists()
         found = try_to_load_from_cache(self._repository, file, revision=self.revision)

@@ -1,4 +1,4 @@
-"""Hugging Face's configurations and tensor names, in timm's terms."""
+"""Translates Hugging Face's configurations and tensor names into timm's."""
 
 import re
 from collections.abc import Iterable
@@ -23,13 +23,13 @@ _TOWER_DEFAULTS = {
     "clip": {"vision": _CLIP, "text": _CLIP_TEXT | {"eos_token_id": 49407}},
 }
 TWO_TOWERS = tuple(_TOWER_DEFAULTS)
-MODEL_TYPES = ("vit", "dinov2", "dinov2_with_registers", *TWO_TOWERS)
+MODEL_TYPES = ("vit", "deit", "dinov2", "dinov2_with_registers", *TWO_TOWERS)
 
 _ACTIVATIONS = {"gelu": "gelu", "gelu_pytorch_tanh": "gelu_tanh", "quick_gelu": "quick_gelu"}
-_UNUSED = re.compile(r"(classifier|pooler)\.|embeddings\.(mask_token|position_ids)")
+_UNUSED = re.compile(r"(\w*classifier|pooler)\.|embeddings\.(mask_token|position_ids)")
 _RENAMINGS = (
     (r"^embeddings\.(cls_token|class_embedding)", "cls_token"),
-    (r"^embeddings\.register_tokens", "reg_token"),
+    (r"^embeddings\.(register_tokens|distillation_token)", "reg_token"),
     (r"^embeddings\.position_embedding(s|\.weight)", "pos_embed"),
     (r"^embeddings\.patch_embedding(s\.projection)?", "patch_embed.proj"),
     (r"^embeddings\.token_embedding", "token_embedding"),
@@ -53,7 +53,7 @@ _RENAMINGS = (
 
 
 def tower_config(config: dict[str, Any], tower: str) -> dict[str, Any]:
-    """`tower` is "vision" or "text"."""
+    """Return the configuration of the "vision" or "text" tower, with its defaults filled in."""
     if (kind := config.get("model_type")) not in MODEL_TYPES:
         raise InputError(
             f"hf: reads the model types {', '.join(MODEL_TYPES)}, and this is {kind!r}: "
@@ -67,7 +67,7 @@ def tower_config(config: dict[str, Any], tower: str) -> dict[str, Any]:
 
 
 def block_arguments(config: dict[str, Any]) -> dict[str, Any]:
-    """What timm's Block and VisionTransformer both take."""
+    """Return the arguments that timm's Block and VisionTransformer share."""
     if config.get("use_swiglu_ffn") or config["hidden_act"] not in _ACTIVATIONS:
         raise InputError("hf: reads only models with a GELU MLP: use this model's timm: name")
     width = config["hidden_size"]
@@ -83,10 +83,11 @@ def block_arguments(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def convert(tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
-    """One tower's tensors under timm's names, with each block's q, k and v joined."""
-    state = {}
+    """Return one tower's tensors under timm's names, with each block's q, k and v joined."""
+    state, distilled = {}, False
     for key, tensor in tensors:
-        key = re.sub(r"^(vit|dinov2|dinov2_with_registers|vision_model|text_model)\.", "", key)
+        key = re.sub(r"^(vit|deit|dinov2|dinov2_with_registers|vision_model|text_model)\.", "", key)
+        distilled |= key == "embeddings.distillation_token"
         if not _UNUSED.match(key):
             for pattern, replacement in _RENAMINGS:
                 key = re.sub(pattern, replacement, key)
@@ -101,7 +102,9 @@ def convert(tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
     if "cls_token" in state:
         state["cls_token"] = state["cls_token"].view(1, 1, -1)
     state["pos_embed"] = state["pos_embed"].view(1, *state["pos_embed"].shape[-2:])
-    if "reg_token" in state:  # registers have no row in the table, so the class token takes its own
+    # Registers have no row in the table, so the class token's row is added to the token here.
+    # DeiT's distillation token is read as a register, but it has a row.
+    if "reg_token" in state and not distilled:
         state["cls_token"] = state["cls_token"] + state["pos_embed"][:, :1]
         state["pos_embed"] = state["pos_embed"][:, 1:].clone()
     return state

@@ -1,4 +1,4 @@
-"""`hf:`: the text towers of CLIP and SigLIP checkpoints, from timm's blocks."""
+"""Builds the text towers of Hugging Face's CLIP and SigLIP from timm's blocks."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -20,7 +20,7 @@ _OLD_END_TOKEN = 2  # a wrong value in CLIP's first configurations; its end toke
 
 
 class _TextModel(nn.Module):
-    """CLIP's is causal, and reads the end token. SigLIP's reads the last position, padding too."""
+    """A text encoder. CLIP's is causal and pools the end token; SigLIP's pools the last token."""
 
     def __init__(self, config: dict[str, Any], state: dict[str, Tensor], causal: bool) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""What each source of weights hands over."""
+"""What the readers of open_clip, timm and Hugging Face weights return, and helpers they share."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,20 +17,23 @@ Writer = Callable[[Path], None]  # fills a folder
 
 @dataclass(frozen=True)
 class Pretrained:
-    """An image tower as its weights were published, and what travels with them."""
+    """An image tower as its weights were published, with its preprocessing."""
 
     model: nn.Module
     mean: Sequence[float]
     std: Sequence[float]
     image_size: int  # what its own preprocessing gives
-    resize: Callable[[int], None]  # fits `model` to an image size, as its makers would
+    resize: Callable[[int], None]  # fits `model` to an image size, as its library would
     has_text_tower: bool = False
     logit_shift: float = 0.0  # what SigLIP adds to its scaled cosines
     revision: str | None = None  # the hub's commit, where it is known
+    english_only: bool = False  # its text tower has CLIP's English vocabulary
+    white: float = 1.0  # the value of a white pixel, before `mean` and `std` are applied
+    fault: str | None = None  # why no new run should start on it
 
 
 def writer(texts: Mapping[str, Any], name: str, tensors: Mapping[str, Tensor]) -> Writer:
-    """Of those JSON files, and of the weights under `name`."""
+    """Return a function that writes the JSON files in `texts`, and the weights as `name`."""
 
     def write(folder: Path) -> None:
         for file, content in texts.items():
@@ -40,8 +43,12 @@ def writer(texts: Mapping[str, Any], name: str, tensors: Mapping[str, Tensor]) -
     return write
 
 
+def uses_quickgelu(model: nn.Module) -> bool:
+    return any(type(layer).__name__ == "QuickGELU" for layer in model.modules())
+
+
 def resize_positions(table: Tensor, grid: int, *, antialias: bool, kept: int = 1) -> Tensor:
-    """[kept + g², d] -> [kept + grid², d], bicubically. A class token's row is kept."""
+    """Resize a position table bicubically to [kept + grid², d]. The first `kept` rows stay."""
     old = round((len(table) - kept) ** 0.5)
     if old == grid:
         return table

@@ -1,4 +1,4 @@
-"""A text tower, from whichever source: texts, and learned vectors before them -> embeddings."""
+"""A text tower of any library. It embeds texts, optionally after learned context vectors."""
 
 from collections.abc import Callable, Sequence
 
@@ -8,12 +8,13 @@ from torch.nn import functional as F
 
 from ..errors import InputError
 
+CLIP_VOCABULARY = 49408  # the number of tokens in CLIP's English vocabulary
 _BATCH_SIZE = 64
 _PLACEHOLDER = "a"  # one token in every vocabulary
 
 
 class TextTower:
-    """Frozen. It is no nn.Module, so that it is never part of what is trained or stored."""
+    """A frozen text encoder. It is not an nn.Module, so it is never trained or stored."""
 
     def __init__(
         self,
@@ -24,11 +25,12 @@ class TextTower:
         *,
         ignores_padding: bool,
     ) -> None:
-        """Only with `ignores_padding` is it exact to cut a sequence after its end token."""
+        """With `ignores_padding`, sequences are cut after their end token, which saves time."""
         self.scale = scale  # the model's temperature
         self._model, self._tokenizer = model.requires_grad_(False).eval(), tokenizer
         self._embedding, self._cuts = embedding, ignores_padding
         self.width: int = self._embedding.embedding_dim
+        self.english_only = embedding.num_embeddings == CLIP_VOCABULARY
         empty, one = tokenizer(["", _PLACEHOLDER])
         self._padding = int(empty[-1])
         self._first_word = int((empty != one).nonzero()[0])
@@ -41,7 +43,7 @@ class TextTower:
         return self
 
     def tokenize(self, texts: Sequence[str], context: int = 0) -> Tensor:
-        """[texts, tokens], with room for `context` vectors before each text."""
+        """Return [texts, tokens], with room for `context` vectors before each text."""
         tokens = self._tokenizer([f"{_PLACEHOLDER} " * context + text for text in texts])
         for text, row in zip(texts, tokens, strict=True):
             if row[self._last] != self._padding:
@@ -56,7 +58,7 @@ class TextTower:
         return tokens.to(self._embedding.weight.device)
 
     def embed(self, tokens: Tensor, context: Tensor | None = None) -> Tensor:
-        """Unit vectors, [texts, F]. `context`, [texts, L, width], fills the room left for it."""
+        """Return unit vectors, [texts, F]. `context`, [texts, L, width], fills the room for it."""
         if context is None:
             return F.normalize(self._model(tokens).float(), dim=-1)
         start, end = self._first_word, self._first_word + context.shape[1]
@@ -66,7 +68,7 @@ class TextTower:
             return self.embed(tokens)
 
     def vectors(self, text: str) -> Tensor:
-        """The token embeddings of the text's own words, [tokens, width]."""
+        """Return the token embeddings of the text's own words, [tokens, width]."""
         empty, row = self._tokenizer(["", text])
         length = int((row != self._padding).sum() - (empty != self._padding).sum())
         words = row[self._first_word : self._first_word + length]

@@ -70,7 +70,11 @@ def load_named(run: Path, **changes: Any) -> tuple[str, Classifier]:
     if description.holds_backbone:
         held = (source.parent / BACKBONE).absolute()
         settings = settings.changed(backbone=f"{settings.backbone.partition(':')[0]}:{held}")
-    weights = description.backbone_fingerprint, description.backbone_revision
+    weights = (
+        description.backbone_fingerprint,
+        description.backbone_revision,
+        description.backbone_output,
+    )
     backbone = stored_backbone(settings.backbone, settings.image_size, *weights)
     with torch.random.fork_rng(devices=[]):
         model = method(backbone, description.classes, settings).model

@@ -29,7 +29,9 @@ class TimmViT(ViT):
         self.patch_embedding = model.patch_embed.proj
         self.patch_size = model.patch_embed.patch_size[0]
         self.tokens = model.num_prefix_tokens + model.patch_embed.num_patches
-        self.pools_class_token = model.global_pool == "token" and model.attn_pool is None
+        self._distilled = hasattr(model, "dist_token")  # it averages its first two tokens
+        pools_token = model.global_pool == "token" and model.attn_pool is None
+        self.pools_class_token = pools_token and not self._distilled
 
     def _check(self, block: Any) -> None:
         if type(block) is not self.block_kind:
@@ -54,6 +56,8 @@ class TimmViT(ViT):
         return [(block.attn.qkv, "weight")]
 
     def pooling(self, tokens: Tensor) -> Tensor:
+        if self._distilled:
+            return F.pad(tokens.new_full([2], 0.5), (0, self.tokens - 2))
         head = self.model.attn_pool
         if not isinstance(head, AttentionPoolLatent):
             return super().pooling(tokens)
