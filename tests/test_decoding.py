@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image, ImageFile
-from support import read_records
+from support import python, read_records
 from torchvision.datasets.folder import default_loader
 
 from domainbed_csvpt import fit
@@ -147,3 +147,28 @@ def test_sound_images_are_checked_again_only_when_a_file_changes(own_data, monke
             (own_data / "art/red/0.png").write_bytes(b"other")
         checks.unreadable_images(read_domains(own_data)[0])
         assert len(opened) == expected
+
+
+def test_pillows_settings_stay_as_the_host_has_them(tmp_path):
+    Image.new("L", (400, 400)).save(tmp_path / "a.jpg")
+    (tmp_path / "cut.jpg").write_bytes((tmp_path / "a.jpg").read_bytes()[:-200])
+    code = """
+import sys, warnings
+from PIL import Image, ImageFile, PngImagePlugin
+Image.MAX_IMAGE_PIXELS = 100
+def state():
+    bombs = [f for f in warnings.filters if f[2] is Image.DecompressionBombWarning]
+    limits = Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK
+    return limits, bombs, ImageFile.LOAD_TRUNCATED_IMAGES, "HEIF" in Image.OPEN
+before = state()
+from domainbed_csvpt.data.decoding import open_image
+assert open_image(sys.argv[1], as_domainbed=True).size == (400, 400)
+assert state() == before
+"""
+    python("-c", code, tmp_path / "cut.jpg")
+
+
+def test_given_bytes_are_decoded_in_place_of_the_file(tmp_path):
+    save(tmp_path, "turned-6.jpg")
+    image = open_image("gone.jpg", content=(tmp_path / "turned-6.jpg").read_bytes())
+    np.testing.assert_allclose(np.asarray(image, int), np.dstack([SEEN] * 3), atol=1)

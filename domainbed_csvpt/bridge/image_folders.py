@@ -1,4 +1,4 @@
-"""Has DomainBed's image-folder datasets list their files as we do, for runs on our backbones."""
+"""Makes DomainBed's image-folder datasets use our listing, in runs on our backbones."""
 
 import os
 from collections.abc import Sequence
@@ -59,7 +59,7 @@ def wrap_image_folders(datasets: Any) -> None:
             return stock_init(self, root, test_envs, augment, hparams, *more, **kw)
         domains, classes = _read(self, Path(root), hparams)
         check_test_domains(test_envs, len(domains))
-        # DomainBed's code still chooses the transforms. It counts litter among the domains.
+        # DomainBed's code still chooses the transforms. It counts hidden folders as domains.
         listed = sorted(entry.name for entry in os.scandir(root) if entry.is_dir())
         tests = [listed.index(domains[i].name) for i in test_envs]
 
@@ -81,19 +81,24 @@ def _read(dataset: Any, root: Path, hparams: dict[str, Any]) -> tuple[list[Domai
         (c.__name__ for c in type(dataset).__mro__ if c.__name__ in _STOCK_FOLDERS), None
     )
     domains, classes = read_domains(root, as_domainbed=benchmark is not None)
+    if any(domain.split == "train" for domain in domains):
+        raise InputError(
+            f"{root} holds the splits {', '.join(domain.name for domain in domains)}, and "
+            "DomainBed would take them for domains: use csvpt fit or csvpt auto"
+        )
     if benchmark in BENCHMARKS and len(domains) <= len(dataset.ENVIRONMENTS):
         BENCHMARKS[benchmark].check_domains([domain.name for domain in domains])
     if dataset.ENVIRONMENTS and len(domains) != len(dataset.ENVIRONMENTS):
         raise InputError(
             f"{type(dataset).__name__} has {len(dataset.ENVIRONMENTS)} domains, but {root} holds "
-            f"{', '.join(domain.name for domain in domains)}: add what it lacks, "
-            "or move away what is none"
+            f"{', '.join(domain.name for domain in domains)}: add the missing domain folders, "
+            "or remove those that are not domains"
         )
     for domain in domains if benchmark else ():
         if lacking := domain.lacking(classes):
             raise InputError(
                 f"{domain.root} lacks the class folders {lacking} that other domains have, so this "
-                f"is not {benchmark}: mend it, or give it a name of its own with CSVPT_DATASETS"
+                f"is not {benchmark}: add them, or give it a name of its own with CSVPT_DATASETS"
             )
     settings = parse_as(
         Settings, {k: hparams[k] for k in ("skip_unreadable", "bit_depth") if k in hparams}

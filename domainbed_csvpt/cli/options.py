@@ -31,6 +31,9 @@ Columns = Annotated[
     str | None,
     Option(metavar="ROLE=NAME,...", help="A CSV file's own names: path=file,domain=camera."),
 ]
+Images = Annotated[
+    Path | None, Option(metavar="FOLDER", help="Where a CSV file's images are. Default: beside it.")
+]
 TestDomains = Annotated[
     list[str] | None,
     Option(metavar="NAME", help="A domain to score, and never train on. May be repeated."),

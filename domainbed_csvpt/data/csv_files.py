@@ -1,88 +1,105 @@
-"""A CSV file of paths, labels, and perhaps domains and groups -> domains."""
+"""Reads a CSV file of paths, labels, and optionally domains, groups and splits, into domains."""
 
 import csv
 import io
 import os
 import re
+import shlex
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
+from typing import Any, NoReturn
 from unicodedata import normalize
 
 from ..config import unknown
 from ..errors import InputError
 from ..files import read_text
 from .domains import NO_DOMAIN, Domain, label_by_name
+from .image_finder import ImageFinder
+from .listing import EXTENSIONS
+from .names import check_names, split_roles
 
 _ROLES = ("path", "label", "domain", "group")
-_DELIMITERS = ",;\t"  # a spreadsheet takes the one of its language
+_SPLIT_HEADINGS = ("split", "set", "subset", "partition", "data set", "dataset", "usage", "phase")
+_DELIMITERS = ",;\t| "  # a spreadsheet uses the one of its language
+_MISSING = {"", "nan", "NaN", "null", "NULL", "N/A", "n/a", "#N/A", "<NA>"}
+_LIST_OR_OBJECT = re.compile(r"""\{.*\}|\[(.*["',].*|[\d. ]*)\]|\(['"].*['"],?\)""", re.DOTALL)
+
+Row = dict[str, str]  # the cells by their roles
 
 
 def read_table(
-    path: Path, columns: Mapping[str, str] | None = None, *, trains: bool = True
+    path: Path, columns: Mapping[str, str] | None, images: Path | None, *, trains: bool
 ) -> tuple[list[Domain], list[str]]:
-    """Paths start from the file's folder. The order of the rows plays no part.
-
-    With `columns`, the file's own names for any roles, it may lack domains and have groups.
-    """
+    """Return the file's domains and class names. The arguments are those of `list_data`."""
+    rows = dict(_rows(path, columns))
+    if not rows:
+        raise InputError(f"{path} lists no images")
+    _check_labels(path, {row["label"]: line for line, row in reversed(rows.items())})
+    test_splits = _apply_splits(list(rows.values()))
+    finder, missing = ImageFinder(path.parent, images), []
     groups: dict[str, str] = {}
     found: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     lines: dict[str, int] = {}
-    missing, listed = [], cache(_names_in)
-    for line, row in _rows(path, columns):
-        name, label, domain = row["path"], row["label"], row.get("domain", NO_DOMAIN)
-        image = os.path.join(path.parent, os.path.expanduser(name.replace("\\", "/")))
-        image = image if os.path.lexists(image) else _as_on_disk(image, listed)
-        if not os.path.isfile(image):
-            missing.append(f"{image} (line {line})")
-        elif (first := lines.setdefault(os.path.realpath(image), line)) != line:
-            raise InputError(f"{path}: lines {first} and {line} both list {name}: keep one")
-        found[normalize("NFC", domain)][normalize("NFC", label)].append(image)
+    for line, row in rows.items():
+        image, *others = finder.find(row["path"]) or [""]
+        if others:
+            raise InputError(
+                f"{path}, line {line}: {row['path']} fits both {image} and {others[0]}. "
+                "Write the whole path, or give --images the folder that has only the right one"
+            )
+        if not image:
+            missing.append(f"{os.path.join(finder.root, row['path'])} (line {line})")
+        elif (first := lines.setdefault(finder.real_path(image), line)) != line:
+            raise InputError(f"{path}: lines {first} and {line} both list {row['path']}: keep one")
+        found[row.get("domain", NO_DOMAIN)][row["label"]].append(image)
         if row.get("group"):
-            groups[image] = normalize("NFC", row["group"])
+            groups[image] = row["group"]
     if missing:
-        more = f", and {len(missing) - 20} more" if len(missing) > 20 else ""
+        more = f", and {len(missing) - 5} more" if len(missing) > 5 else ""
         raise InputError(
-            f"{path} lists files that don't exist (paths start from its own folder): "
-            f"{', '.join(missing[:20])}{more}"
+            f"{path} lists files that don't exist: {', '.join(missing[:5])}{more}. If the images "
+            "are in another folder, put the file there, or name it with --images FOLDER"
         )
-    if not found:
-        raise InputError(f"{path} lists no images")
+    if columns is None and NO_DOMAIN in found:
+        raise InputError(f"{path} has no column named domain: add one, or use csvpt auto")
+    check_names("groups", [set(groups.values())])
     listings = {
-        domain: (str(path.parent), {c: sorted(p, key=os.path.split) for c, p in by_class.items()})
+        domain: (finder.root, {c: sorted(p, key=os.path.split) for c, p in by_class.items()})
         for domain, by_class in found.items()
     }
     domains, classes = label_by_name(listings, trains=trains)
+    domains = [replace(d, split="test") if d.name in test_splits else d for d in domains]
     return [replace(domain, groups=groups) for domain in domains], classes
 
 
-def _as_on_disk(path: str, listed: Callable[[str], dict[str, list[str]]]) -> str:
-    """With each part's accents composed as its folder has them."""
-    found = [""]
-    for part in Path(path).parts:
-        found = [
-            os.path.join(folder, name)
-            for folder in found
-            for name in listed(folder or ".").get(normalize("NFC", part), [part])
-        ]
-    return next(filter(os.path.lexists, found), path)
+def _apply_splits(rows: Sequence[Row]) -> set[str]:
+    """Move the rows of a test split into domains of their own, and return those domains."""
+    roles = split_roles({row.get("split", "") for row in rows})
+    tested = [row for row in rows if roles.get(row.get("split", "")) == "test"]
+    trained = {row.get("domain") for row in rows if roles.get(row.get("split", "")) != "test"}
+    for row in rows if roles and None in trained else ():
+        row["domain"] = row["split"] or "train"
+    for row in tested:
+        row["domain"] += " (test)" if row["domain"] in trained else ""
+    return {row["domain"] for row in tested}
 
 
-def _names_in(folder: str) -> dict[str, list[str]]:
-    names = defaultdict(list)
-    with suppress(OSError):
-        for name in sorted(os.listdir(folder)):
-            names[normalize("NFC", name)].append(name)
-    return names
+def _check_labels(path: Path, lines: Mapping[str, int]) -> None:
+    """Refuse a label that is JSON, or several labels joined. `lines` has each one's first line."""
+    for label in sorted(lines, key=lines.__getitem__):
+        parts = [part.strip() for part in re.split("[|;,]", label)]
+        if _LIST_OR_OBJECT.fullmatch(label) or (len(parts) > 1 and lines.keys() >= {*parts}):
+            raise InputError(
+                f"{path}, line {lines[label]} has the label {label[:80]!r}, which is a list or an "
+                "object: give each image the plain name of one class"
+            )
 
 
-def _headings(columns: Mapping[str, str] | None) -> tuple[dict[str, str], list[str]]:
-    """The heading of each role that is read, and those of them that must be there."""
-    if columns is None:
-        return {role: role for role in _ROLES[:3]}, list(_ROLES[:3])
+def _headings(columns: Mapping[str, str]) -> dict[str, str]:
+    """Return the heading of each role's column."""
     if strays := [role for role in columns if role not in _ROLES]:
         raise InputError(f"columns: {unknown('role', strays[0], _ROLES)}")
     given = {role: _folded(name) for role, name in columns.items()}
@@ -90,45 +107,91 @@ def _headings(columns: Mapping[str, str] | None) -> tuple[dict[str, str], list[s
     headings |= given
     if list(headings.values()).count(headings["label"]) > 1:
         raise InputError(f"columns: {headings['label']} can't be the label and something else too")
-    return headings, [name for role, name in headings.items() if role in (*_ROLES[:2], *given)]
+    return headings
 
 
 def _folded(heading: str) -> str:
     return normalize("NFC", heading.strip().lower())
 
 
-def _rows(path: Path, columns: Mapping[str, str] | None) -> Iterator[tuple[int, dict[str, str]]]:
-    """Each row's line, and its cells by their roles."""
-    headings, needed = _headings(columns)
+def _cells(text: str, delimiter: str) -> tuple[Any, Iterator[list[str]]]:
+    """Return a reader, which knows its line number, and its rows that are not empty."""
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
+    return reader, (cells for row in reader if any(cells := [cell.strip() for cell in row]))
+
+
+def _rows(path: Path, columns: Mapping[str, str] | None) -> Iterator[tuple[int, Row]]:
+    """Yield each row with its line number. `label=a+b+c` names one-hot columns."""
+    headings = _headings(columns or {})
+    needed = {role: headings[role] for role in (*_ROLES[:2], *(columns or ()))}
     text = re.sub(r"\A\"?sep=.\"?\n", "\n", read_text(path))  # Excel's hint
     for delimiter in _DELIMITERS:
-        reader = csv.reader(
-            io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True
-        )
-        rows = (cells for row in reader if any(cells := [cell.strip() for cell in row]))
+        reader, rows = _cells(text, delimiter)
         with suppress(csv.Error):
-            header = [_folded(cell) for cell in next(rows, [])]
-            if {*needed} <= {*header} and all(header.count(h) < 2 for h in headings.values()):
+            titles = next(rows, [])
+            header = [_folded(title) for title in titles]
+            one_hot = [] if needed["label"] in header else needed["label"].split("+")
+            wanted = {*needed.values(), *one_hot} - ({needed["label"]} if one_hot[1:] else set())
+            if wanted <= {*header} and all(header.count(h) < 2 for h in headings.values()):
                 break
     else:
-        first = text.strip().partition("\n")[0][:80]
-        mend = "" if columns is None else ": name yours, as in --columns path=file,label=species"
-        raise InputError(
-            f"{path} should be UTF-8 CSV that begins with the columns {', '.join(needed[:-1])} "
-            f"and {needed[-1]}, once each, but begins with {first!r}{mend}"
-        )
-    headings = {role: name for role, name in headings.items() if name in header}
+        _refuse_header(path, text, list(needed.values()), columns)
+    headings["split"] = next((h for h in _SPLIT_HEADINGS if h in {*header} - wanted), "split")
+    places = {role: header.index(name) for role, name in headings.items() if name in header}
     try:
         for cells in rows:
             where = f"{path}, line {reader.line_num}"
+            if delimiter == " " and places["path"] == 0 and (extra := len(cells) - len(header)) > 0:
+                cells[: extra + 1] = [" ".join(cells[: extra + 1])]  # the path has spaces
             if any(cells[len(header) :]):
                 raise InputError(
                     f"{where} has more cells than the header: quote those with {delimiter!r}"
                 )
-            by_column = dict(zip(header, cells, strict=False))
-            row = {role: by_column.get(name, "") for role, name in headings.items()}
-            if empty := [role for role, cell in row.items() if not cell and role != "group"]:
-                raise InputError(f"{where} has no {headings[empty[0]]}")
+            cells += [""] * (len(header) - len(cells))
+            row = {role: normalize("NFC", cells[i]) for role, i in places.items()}
+            row["path"] = cells[places["path"]]
+            if one_hot:
+                marked = [i for i in map(header.index, one_hot) if not _is(0, cells[i])]
+                if len(marked) != 1 or not _is(1, cells[marked[0]]):
+                    raise InputError(f"{where} should have a 1 in one class column, and else 0")
+                row["label"] = normalize("NFC", titles[marked[0]])
+            for role in [role for role, cell in row.items() if cell in _MISSING]:
+                if role in _ROLES[:3]:
+                    raise InputError(f"{where} has no {headings[role]}")
+                row[role] = ""
             yield reader.line_num, row
     except csv.Error as error:
         raise InputError(f"{path}, line {reader.line_num} has a stray quote: {error}") from error
+
+
+def _is(bit: int, cell: str) -> bool:
+    return bool(re.fullmatch((r"|false|0([.,]0+)?", r"true|1([.,]0+)?")[bit], cell.lower()))
+
+
+def _refuse_header(
+    path: Path, text: str, needed: Sequence[str], columns: Mapping[str, str] | None
+) -> NoReturn:
+    """Raise with advice that fits the file: it has no header, one-hot columns or other names."""
+    first = text.strip().partition("\n")[0]
+    delimiter = max(_DELIMITERS[:-1], key=first.count) if re.search("[,;\t|]", first) else " "
+    table = [first.split(delimiter)]
+    with suppress(csv.Error):
+        table = list(_cells(text, delimiter)[1]) or table
+    by_title = {title: cells for title, *cells in zip(*table, strict=False)}
+    bits = [t for t, cells in by_title.items() if all(_is(0, c) or _is(1, c) for c in {*cells})]
+    advice = "rename yours"
+    if any(cell.lower().endswith(EXTENSIONS) for cell in table[0]):
+        names = (
+            ["label", "path"] if table[0][-1].lower().endswith(EXTENSIONS) else ["path", "label"]
+        )
+        advice = f"add a first line that names its columns, such as {delimiter.join(names)!r}"
+    elif len(bits) > 1 and len(table) > 1 and len(bits) < len(by_title):
+        image = next(title for title in by_title if title not in bits)
+        option = shlex.quote(f"path={(columns or {}).get('path', image)},label={'+'.join(bits)}")
+        advice = f"csvpt auto and evaluate read its one-hot columns with --columns {option}"
+    elif columns is not None:
+        advice = "name yours, as in --columns path=file,label=species"
+    raise InputError(
+        f"{path} should be UTF-8 CSV that begins with the columns {', '.join(needed[:-1])} "
+        f"and {needed[-1]}, once each, but begins with {first[:80]!r}: {advice}"
+    )

@@ -1,11 +1,13 @@
-"""An image file -> an RGB image: as a person sees it, or exactly as DomainBed reads it."""
+"""Decodes an image file into RGB: as an image viewer shows it, or exactly as DomainBed does."""
 
 import io
 import os
 import stat
 import sys
-import warnings
-from contextlib import AbstractContextManager, suppress
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from importlib import import_module
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -14,18 +16,9 @@ from PIL import ExifTags, Image, ImageCms, ImageFile, PngImagePlugin, Unidentifi
 from ..errors import InputError
 from ..overrides import overridden
 
-with suppress(ModuleNotFoundError):
-    from pillow_heif import register_heif_opener
-
-    register_heif_opener()
-
 # The largest pixel-shift photographs have about 400 million. Pillow's own limit refuses a phone's.
 MAX_PIXELS = 500_000_000
-if Image.MAX_IMAGE_PIXELS is not None:
-    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
-warnings.filterwarnings("error", category=Image.DecompressionBombWarning)
-# An editor's history fills megabytes. This is what Pillow allows all of a PNG's text together.
-PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY)
+_PILLOW_SETTINGS = threading.Lock()
 
 PEAK = "csvpt_peak"  # in the `info` of an image from a 16-bit file: its highest value
 _GLANCE = (64, 64)
@@ -37,29 +30,42 @@ _OTHER_BYTE = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L
 
 
 def refusing_truncated_files() -> AbstractContextManager[object]:
-    """DomainBed has Pillow fill a cut-off file up with grey, in the whole process."""
+    """Make truncated files an error. DomainBed tells Pillow to fill them with grey."""
     return overridden(ImageFile, "LOAD_TRUNCATED_IMAGES", False)
 
 
 def open_image(
-    path: str, as_domainbed: bool = False, bit_depth: int | None = None, *, glance: bool = False
+    path: str,
+    as_domainbed: bool = False,
+    bit_depth: int | None = None,
+    *,
+    glance: bool = False,
+    content: bytes | None = None,
 ) -> Image.Image:
-    """`bit_depth` is how many of a 16-bit file's bits are in use.
+    """Decode a file, or its `content` if that is given, into an RGB image.
 
-    With `glance` all of the file is read, but a JPEG is made small, which is quicker.
+    `bit_depth` is how many of a 16-bit file's bits are in use. With `glance`, all of the file is
+    read, but a JPEG is decoded at a small size, which is quicker.
     """
-    if as_domainbed:
-        ImageFile.LOAD_TRUNCATED_IMAGES = True  # as DomainBed has it
-    try:
-        if not stat.S_ISREG(os.stat(path).st_mode):  # a pipe would be waited on for ever
-            raise ValueError("it is no regular file")
+
+    def decode(file: BinaryIO) -> Image.Image:
         # Given a path, Pillow maps the file into memory, and then garbles a rotated TIFF.
-        with open(path, "rb") as file, Image.open(file) as image:
+        with Image.open(file) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             if glance:
                 image.draft(None, _GLANCE)
             return image.convert("RGB") if as_domainbed else _as_seen(image, file, bit_depth or 16)
+
+    try:
+        # Opening a pipe would wait for ever.
+        if content is None and not stat.S_ISREG(os.stat(path).st_mode):
+            raise ValueError("it is not a regular file")
+        with open(path, "rb") if content is None else io.BytesIO(content) as file:
+            with suppress(Exception):
+                return decode(file)
+            with _wider_limits(file, as_domainbed):
+                return decode(file)
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         cause = _TOO_LARGE
     except UnidentifiedImageError:
@@ -73,8 +79,25 @@ def open_image(
     raise InputError(f"can't read the image {path} ({cause})")
 
 
+@contextmanager
+def _wider_limits(file: BinaryIO, as_domainbed: bool) -> Iterator[None]:
+    """Widen Pillow's limits for one file that it refused, since they hold for the whole process."""
+    with (
+        _PILLOW_SETTINGS,
+        overridden(Image, "MAX_IMAGE_PIXELS", MAX_PIXELS // 2),  # it refuses twice this many
+        # An editor's history can fill megabytes of a PNG's text.
+        overridden(PngImagePlugin, "MAX_TEXT_CHUNK", PngImagePlugin.MAX_TEXT_MEMORY),
+        overridden(ImageFile, "LOAD_TRUNCATED_IMAGES", as_domainbed),
+    ):
+        file.seek(4)
+        if file.read(4) == b"ftyp":
+            with suppress(ModuleNotFoundError):
+                import_module("pillow_heif").register_heif_opener()
+        yield
+
+
 def from_memory(image: Any, bit_depth: int | None) -> Image.Image:
-    """A Pillow image, or an array of [height, width] and perhaps channels, as its file would be."""
+    """Convert a Pillow image, or an array of [height, width(, channels)], as its file would be."""
     try:
         if isinstance(image, Image.Image):
             return _as_seen(image, None, bit_depth or 16)
@@ -96,7 +119,7 @@ def from_memory(image: Any, bit_depth: int | None) -> Image.Image:
 
 
 def looks_shallow(image_peak: int | None) -> bool:
-    """As 10-, 12- or 14-bit data in a 16-bit file do."""
+    """Return whether this highest value suggests 10-, 12- or 14-bit data in a 16-bit file."""
     return image_peak is not None and image_peak < 2**14
 
 
@@ -109,6 +132,7 @@ def shallow_error(place: str, peak: int, setting: str = "set bit_depth=") -> Inp
 
 
 def _as_seen(image: Any, file: BinaryIO | None, bits: int) -> Image.Image:
+    """Return the image upright, in 8-bit RGB, and on white where it is transparent."""
     is_deep_colour = file and any(";16" in _raw_mode(tile) for tile in image.tile)
     image.load()  # which turns a TIFF upright
     peak, seen = None, image
@@ -135,21 +159,21 @@ def _as_seen(image: Any, file: BinaryIO | None, bits: int) -> Image.Image:
     if seen.has_transparency_data:
         seen = Image.alpha_composite(Image.new("RGBA", seen.size, "white"), seen.convert("RGBA"))
     seen = seen.convert("RGB")
-    with suppress(Exception):  # a faulty EXIF block raises whatever its parser meets
+    with suppress(Exception):  # a faulty EXIF block can raise any type
         seen = seen.transpose(_UPRIGHT[int(image.getexif()[ExifTags.Base.Orientation])])
     seen.info[PEAK] = peak
     return seen
 
 
 def _eight_bits(values: np.ndarray, white: int) -> np.ndarray:
-    """Pillow would clip these at 255, which leaves a 16-bit image white."""
+    """Scale values from 0..`white` to 0..255. Pillow would clip them instead."""
     if not 0 <= values.min() <= values.max() <= white:
         raise ValueError(f"its values run from {values.min()} to {values.max()}, not 0 to {white}")
     return (values * np.float32(255 / white)).round().astype(np.uint8)
 
 
 def _low_bytes(file: BinaryIO) -> np.ndarray:
-    """Pillow has no 16-bit colour. Told the other byte order, it keeps the other half."""
+    """Return the low bytes of a 16-bit colour image, by decoding it in the other byte order."""
     image: Any = Image.open(file)
     for i, tile in enumerate(image.tile):
         other = _raw_mode(tile)[:-1] + _OTHER_BYTE[_raw_mode(tile)[-1]]

@@ -1,4 +1,4 @@
-"""A domain's images and labels, wherever their list came from."""
+"""A domain: the paths and labels of its images, from a folder or a CSV file."""
 
 import hashlib
 import os
@@ -10,7 +10,7 @@ from functools import cached_property
 import numpy as np
 
 from ..errors import InputError
-from .names import check_names, one_spelling
+from .names import check_names, one_spelling, split_roles
 from .splits import Indices
 
 Listing = Mapping[str, Sequence[str]]  # a domain's image files, by class
@@ -31,7 +31,8 @@ class Domain:
     labels: Indices
     as_domainbed: bool = False  # its files are decoded as DomainBed does, not as a person sees them
     bit_depth: int | None = None
-    groups: Mapping[str, str] = field(default_factory=dict)  # by path: what no split may part
+    groups: Mapping[str, str] = field(default_factory=dict)  # by path; a group stays in one split
+    split: str | None = None  # "train", "valid" or "test", if this is a dataset's own split
 
     def __post_init__(self) -> None:
         # On Windows, NumPy 1 makes 32-bit integers, which torch's losses refuse.
@@ -52,11 +53,12 @@ class Domain:
 
     @property
     def place(self) -> str:
-        """Stays the same while the files change."""
+        """A short key for the domain's location, which stays the same when its files change."""
         where = os.path.realpath(self.root), self.name, self.as_domainbed
         return hashlib.sha256(ascii(where).encode()).hexdigest()[:16]
 
     def lacking(self, classes: Sequence[str]) -> list[str]:
+        """Return the classes that have no image here."""
         held = set(self.labels.tolist())
         return [name for label, name in enumerate(classes) if label not in held]
 
@@ -68,7 +70,7 @@ class Domain:
 
 
 def digest(domains: Sequence[Domain]) -> str:
-    """Tells these images from others, wherever their folder lies."""
+    """Return a digest of the images' names, labels and sizes. It survives a move of the folder."""
     return "-".join(domain.signature.content[:16] for domain in domains)
 
 
@@ -76,28 +78,43 @@ def sizes_of(domains: Sequence[Domain]) -> dict[str, int]:
     return {domain.name: len(domain.paths) for domain in domains}
 
 
+def merged(domains: Sequence[Domain], root: str) -> Domain:
+    """Return one domain that holds the images of all these."""
+    return replace(
+        domains[0],
+        name="+".join(domain.name for domain in domains),
+        root=root,
+        paths=[path for domain in domains for path in domain.paths],
+        labels=np.concatenate([domain.labels for domain in domains]),
+    )
+
+
 def _with_one_spelling(found: Mapping[str, tuple[str, Listing]]) -> dict[str, tuple[str, Listing]]:
-    """A Mac and Windows compose an accent differently. A name that has one form keeps it."""
+    """Merge names that differ only in how an accent is encoded, as on macOS and Windows."""
     domains, classes = (
         one_spelling(found),
         one_spelling({c for _, own in found.values() for c in own}),
     )
-    merged: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    joined: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for domain, (_, listing) in found.items():
         for name, paths in listing.items():
-            merged[domains[domain]][classes[name]] += paths
-    return {name: (found[name][0], dict(merged[name])) for name in domains.values()}
+            joined[domains[domain]][classes[name]] += paths
+    return {name: (found[name][0], dict(joined[name])) for name in domains.values()}
 
 
 def label_by_name(
-    found: Mapping[str, tuple[str, Listing]], as_domainbed: bool = False, *, trains: bool = True
+    found: Mapping[str, tuple[str, Listing]],
+    as_domainbed: bool = False,
+    *,
+    trains: bool = True,
+    empty_classes: Collection[str] = (),
 ) -> tuple[list[Domain], list[str]]:
-    """Each domain's root and files, by its name -> the domains and the class names, both sorted."""
+    """Return the sorted domains and class names. `found` has each domain's root and files."""
     found = _with_one_spelling(found)
     held = {name: {c for c in listing if listing[c]} for name, (_, listing) in found.items()}
     check_names("domains", [found.keys()])
-    check_names("classes", list(held.values()))
-    classes = sorted(set().union(*held.values()))
+    check_names("classes", [{*own, *empty_classes} for own in held.values()] or [empty_classes])
+    classes, roles = sorted(set(empty_classes).union(*held.values())), split_roles(found)
     if trains and len(classes) < 2:
         raise InputError(f"there is only the class {classes[0]!r}, and a classifier needs two")
     for name, own in held.items() if trains else ():
@@ -113,6 +130,7 @@ def label_by_name(
             paths=[path for c in classes for path in listing.get(c, ())],
             labels=np.repeat(range(len(classes)), [len(listing.get(c, ())) for c in classes]),
             as_domainbed=as_domainbed,
+            split=roles.get(name),
         )
         for name, (root, listing) in sorted(found.items())
     ]

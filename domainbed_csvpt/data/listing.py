@@ -1,4 +1,4 @@
-"""Finds the image files in a folder, and passes over litter."""
+"""Lists the image files in a folder, and ignores hidden files and those of operating systems."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -7,63 +7,74 @@ from pathlib import Path
 from ..errors import InputError
 from ..files import refuse_link_loop
 
-MOST_DEPTH = 64
+MAX_DEPTH = 64
 
 STOCK_EXTENSIONS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
-# JPEG XL, and HEIC without its extra, can't be read. They are named, and not passed over.
+# JPEG XL, and HEIC without its extra, can't be read. They are listed so that the user is told.
 EXTENSIONS = (*STOCK_EXTENSIONS, ".jpe", ".jfif", ".gif", ".avif", ".jp2", ".heic", ".heif", ".jxl")
 
-_LITTER = {"__macosx", "__pycache__", "@eadir", "#recycle", "$recycle.bin", "lost+found"}
-_LITTER |= {"system volume information", "thumbs.db", "desktop.ini", "icon\r"}
+_IGNORED = {"__macosx", "__pycache__", "@eadir", "#recycle", "$recycle.bin", "lost+found"}
+_IGNORED |= {"system volume information", "thumbs.db", "desktop.ini", "icon\r"}
 
 
-def is_litter(name: str) -> bool:
-    return name.startswith(".") or name.lower() in _LITTER
+def _scan(folder: Path) -> tuple[list[Path], list[str]]:
+    """Return the sorted subfolders and file names. This makes no system call for an image."""
+    folders, files = list[str](), list[str]()
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if not (entry.name.startswith(".") or entry.name.lower() in _IGNORED):
+                (folders if _is_folder(entry) else files).append(entry.name)
+    return [folder / name for name in sorted(folders)], sorted(files)
 
 
 def _is_folder(entry: os.DirEntry[str]) -> bool:
     try:
-        return entry.is_dir()
+        is_linked_image = entry.is_symlink() and entry.name.lower().endswith(EXTENSIONS)
+        return not is_linked_image and entry.is_dir()
     except OSError:
-        if entry.name.lower().endswith(EXTENSIONS):
-            return False  # it is named among the unreadable images
         refuse_link_loop(entry.path)
         raise
 
 
 def check_depth(folder: str | Path, depth: int) -> None:
-    if depth > MOST_DEPTH:
-        top = Path(folder).parents[MOST_DEPTH - 1]
-        raise InputError(f"the folders in {top} nest more than {MOST_DEPTH} deep: flatten them")
+    if depth > MAX_DEPTH:
+        top = Path(folder).parents[MAX_DEPTH - 1]
+        raise InputError(f"the folders in {top} nest more than {MAX_DEPTH} deep: flatten them")
 
 
 def subfolders(folder: Path) -> list[Path]:
-    with os.scandir(folder) as entries:
-        names = sorted(e.name for e in entries if not is_litter(e.name) and _is_folder(e))
-    return [folder / name for name in names]
+    return _scan(folder)[0]
 
 
 def files_in(folder: Path) -> list[str]:
-    with os.scandir(folder) as entries:
-        return sorted(e.name for e in entries if not is_litter(e.name) and not _is_folder(e))
+    return _scan(folder)[1]
 
 
-def images_in(folder: Path, extensions: Sequence[str] = EXTENSIONS) -> Iterator[str]:
-    names = (name for name in files_in(folder) if name.lower().endswith(tuple(extensions)))
-    return (os.path.join(folder, name) for name in names)
+def images_in(folder: Path) -> Iterator[str]:
+    return _images(folder, files_in(folder), EXTENSIONS)
 
 
-def folders_under(folder: Path, above: tuple[str, ...] = ()) -> Iterator[Path]:
-    """`folder` and all below it, through links too."""
+def _images(folder: Path, names: Sequence[str], extensions: tuple[str, ...]) -> Iterator[str]:
+    start = os.path.join(folder, "")
+    return (start + name for name in names if name.lower().endswith(extensions))
+
+
+def walk(folder: Path, above: tuple[str, ...] = ()) -> Iterator[tuple[Path, list[str]]]:
+    """Yield `folder` and every folder below it, with their file names. Links are followed."""
     if (real := os.path.realpath(folder)) in above:
         raise InputError(f"{folder} is a link back to {real}, which holds it: remove the link")
     check_depth(folder, len(above))
-    yield folder
-    for child in subfolders(folder):
-        yield from folders_under(child, (*above, real))
+    children, files = _scan(folder)
+    yield folder, files
+    for child in children:
+        yield from walk(child, (*above, real))
 
 
-def find_images(folder: Path, extensions: Sequence[str] = EXTENSIONS) -> Iterator[str]:
-    """Every image at any depth, in the order of torchvision's ImageFolder, a folder at a time."""
-    for parent in sorted(folders_under(folder), key=str):
-        yield from images_in(parent, extensions)
+def folders_under(folder: Path) -> Iterator[Path]:
+    return (found for found, _ in walk(folder))
+
+
+def find_images(folder: Path, extensions: tuple[str, ...] = EXTENSIONS) -> Iterator[str]:
+    """Yield every image at any depth, in the order of torchvision's ImageFolder."""
+    for parent, files in sorted(walk(folder), key=lambda found: str(found[0])):
+        yield from _images(parent, files, extensions)

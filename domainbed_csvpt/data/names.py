@@ -1,4 +1,4 @@
-"""Class and domain names that a person would take for the same."""
+"""Compares the names of classes, domains and groups, and recognises the names of splits."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -12,44 +12,76 @@ _SAME_SHAPE = str.maketrans(
     "\u0430\u0435\u043e\u0440\u0441\u0443\u0445\u0456\u0458\u0455\u03bf\u2018\u2019",
     "aeopcyxijso''",
 )
+_SPLIT_WORDS = {
+    "train": "train|training|trn",
+    "valid": "val|valid|validation|validate|validating|dev",
+    "test": "test|testing|tst|eval|evaluation|holdout",
+}
+_SPLIT_SUFFIX = " ?(set|split|data|dataset|images?|imgs?)?"
 
 
-def check_names(kind: str, groups: Sequence[Collection[str]]) -> None:
-    """Refuse names that may be one name typed twice. `groups` are the names of each domain."""
-    names = sorted(set().union(*groups))
-    if broken := [name for name in names if any(category(c) == "Cs" for c in name)]:
+def words_in(name: str) -> str:
+    """Return a name's words in lower case: `seg_TrainSet2` gives "seg train set"."""
+    return " ".join(re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name))).lower()
+
+
+def split_roles(names: Collection[str]) -> dict[str, str]:
+    """Return "train", "valid" or "test" for each of the names that stands for a split.
+
+    A word such as "train" makes a split only beside a split of another kind, since `train_station`
+    may be a place. A name that is just `test` is always a split.
+    """
+    roles: dict[str, str] = {}
+    for name in names:
+        words = words_in(name).replace("trainval", "train")
+        for role, pattern in _SPLIT_WORDS.items():
+            if re.search(rf"\b({pattern}){_SPLIT_SUFFIX}\b", words):
+                roles.setdefault(name, role)
+    if len(set(roles.values())) > 1 and 2 * len(roles) >= len(names):
+        return roles
+    is_test = re.compile(rf"test(ing)?[_-]?{_SPLIT_SUFFIX}", re.IGNORECASE).fullmatch
+    return {name: "test" for name in names if len(names) > 1 and is_test(name)}
+
+
+def check_names(kind: str, by_domain: Sequence[Collection[str]]) -> None:
+    """Refuse two names that may be one name, typed in two ways."""
+    names = sorted(set().union(*by_domain))
+    if broken := [name for name in names if re.search("[\ud800-\udfff]", name)]:
         raise InputError(f"the name {broken[0]!a} is not UTF-8 text: rename it")
     alike: dict[str, list[str]] = {}
     for name in names:
-        others = alike.setdefault(_skeleton(name), [])
+        others = alike.setdefault(_without_accents_and_spaces(name), [])
         for other in others:
-            # An accent or a space can make another word, and does where a domain has both.
-            side_by_side = any(name in group and other in group for group in groups)
-            if _look(name) == _look(other) or not side_by_side:
+            # Names that differ by an accent or a space are two words if one domain has both.
+            side_by_side = any(name in own and other in own for own in by_domain)
+            if _appearance(name) == _appearance(other) or not side_by_side:
                 raise InputError(f"{kind} {other!a} and {name!a} look alike: give them one name")
         others.append(name)
 
 
 def one_spelling(names: Collection[str]) -> dict[str, str]:
-    """Each name -> the one of `names` that stands for all its Unicode forms: the shortest."""
+    """Map each name to the shortest of `names` that is the same text in another Unicode form."""
     chosen = {normalize("NFC", name): name for name in sorted(names, key=lambda n: (-len(n), n))}
     return {name: chosen[normalize("NFC", name)] for name in names}
 
 
 def find_name(kind: str, name: str, names: Sequence[str]) -> int:
-    """Its position. A keyboard and a file system may compose the same accent differently."""
+    """Return the name's index in `names`, however its accents are encoded."""
     composed = [normalize("NFC", candidate) for candidate in names]
     if normalize("NFC", name) not in composed:
         raise InputError(unknown(kind, name, names))
     return composed.index(normalize("NFC", name))
 
 
-def _look(name: str) -> str:
+def _appearance(name: str) -> str:
+    """Return the name without the differences that a reader would overlook."""
     text = normalize("NFKD", normalize("NFKD", name).casefold()).translate(_SAME_SHAPE)
-    text = "".join(c for c in text if c.isspace() or category(c) not in ("Cc", "Cf"))  # unseen
+    if not text.isprintable():
+        text = "".join(c for c in text if c.isspace() or category(c) not in ("Cc", "Cf"))
+    text = re.sub(r"\A(-?\d+)\.0+\Z", r"\1", text)  # a table's 1.0 is its 1
     text = re.sub(r"_|(?<=[^\W\d])[-\u2010-\u2014](?=[^\W\d])", " ", text)
     return " ".join(text.split()).rstrip(".,;: ")
 
 
-def _skeleton(name: str) -> str:
-    return re.sub(r"[\u0300-\u036f ]", "", _look(name))
+def _without_accents_and_spaces(name: str) -> str:
+    return re.sub(r"[\u0300-\u036f ]", "", _appearance(name))

@@ -1,5 +1,6 @@
-"""What a user asked of `fit` or `federate` -> one description of the run, checked."""
+"""Lists and checks the data of `fit`, `auto` and `federate`, and describes the run."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,12 +9,13 @@ from typing import Any
 from ..backbones import Backbone
 from ..config import CLASSES_KEY, DOMAINS_KEY, HOLDOUT_FRACTION, MOST_STEPS, Settings
 from ..data.checks import files_in_two_domains
-from ..data.domains import Domain, digest, sizes_of
+from ..data.domains import Domain, digest, merged, sizes_of
 from ..data.names import find_name
 from ..data.reading import check_outside, list_data, readable
 from ..data.splits import check_splits, check_test_domains
 from ..errors import InputError
 from ..runs.folder import Record
+from ..runs.identity import IMAGES_KEY, images_digest, method_identity
 
 
 @dataclass(frozen=True)
@@ -21,7 +23,7 @@ class RunData:
     source: Path
     domains: Sequence[Domain]
     classes: Sequence[str]
-    tests: list[int]
+    tests: list[int]  # the indices of the domains that are only scored
     notes: Sequence[str] = ()
 
     @property
@@ -29,12 +31,12 @@ class RunData:
         return [domain.name for domain in self.domains]
 
     def checked(self, settings: Settings, batch_size: int) -> "RunData":
-        """This reads every image, so it comes after all other checks."""
+        """Return the data with only readable images. This is slow, so call it last."""
         domains, notes = readable(self.domains, self.classes, settings)
         check_splits(sizes_of(domains), HOLDOUT_FRACTION, self.tests, batch_size)
         if groups := files_in_two_domains(domains):
             notes.append(
-                f"{len(groups)} of the images are in more than one domain, which flatters the "
+                f"{len(groups)} of the images are in more than one domain, which inflates the "
                 f"scores, such as {' and '.join(groups[0])}; csvpt doctor lists them all"
             )
         return replace(self, domains=domains, notes=notes)
@@ -44,6 +46,7 @@ class RunData:
             "dataset": self.source.resolve().name,
             "data_dir": str(self.source.resolve().parent),
             "data_digest": digest(self.domains),
+            IMAGES_KEY: images_digest(self.domains),
             "test_envs": self.tests,
             "output_dir": str(out),
         }
@@ -54,8 +57,15 @@ def prepare(
     out: Path,
     test_domains: Sequence[str],
     columns: Mapping[str, str] | None = None,
+    *,
+    images: str | os.PathLike[str] | None = None,
+    empty_classes: bool = False,
     **counts: int,
 ) -> RunData:
+    """List the data and choose its test domains, without opening an image.
+
+    A dataset's train and valid splits become one source domain, and its test split is only scored.
+    """
     for name, value in counts.items():
         least, most = (
             (0, 2**32 - 1)
@@ -66,10 +76,23 @@ def prepare(
             raise InputError(
                 f"{name} is {value!r}, but should be a whole number from {least} to {most:,}"
             )
-    domains, classes = list_data(data, columns)
+    domains, classes = list_data(data, columns, images=images, empty_classes=empty_classes)
     names = [domain.name for domain in domains]
-    tests = sorted({find_name("test domain", name, names) for name in test_domains})
-    check_test_domains(tests, len(domains))
+    tested = {names[find_name("test domain", name, names)] for name in test_domains}
+    tested |= {domain.name for domain in domains if domain.split == "test"}
+    sources = [domain for domain in domains if domain.name not in tested]
+    splits = [domain for domain in sources if domain.split]
+    if splits and (others := [domain.name for domain in sources if not domain.split]):
+        raise InputError(
+            f"{data} has {others[0]} beside the split {splits[0].name}: take it out, give it a "
+            f"name such as train_2, or only score it with --test-domain {others[0]}"
+        )
+    if len(splits) > 1:
+        source = merged(splits, str(data) if data.is_dir() else splits[0].root)
+        domains = [*(domain for domain in domains if domain.name in tested), source]
+    tests = [i for i, domain in enumerate(domains) if domain.name in tested]
+    if domains:
+        check_test_domains(tests, len(domains))
     check_outside(out, data)
     return RunData(data, domains, classes, tests)
 
@@ -81,10 +104,11 @@ def header_of(
     domains: Sequence[str],
     **args: Any,
 ) -> Record:
-    """The `args` and `hparams` of a run's records, as DomainBed would have them."""
+    """Return the `args` and `hparams` of a run's records, as DomainBed would write them."""
     args |= {"trial_seed": args["seed"], "hparams_seed": 0, "holdout_fraction": HOLDOUT_FRACTION}
     names = {CLASSES_KEY: list(classes), DOMAINS_KEY: list(domains)}
+    identity = backbone.identity | method_identity(args["algorithm"])
     return {
         "args": args | {"task": "domain_generalization"},
-        "hparams": settings.recorded() | names | backbone.identity,
+        "hparams": settings.recorded() | names | identity,
     }
