@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from hashlib import sha256
 from typing import Any
 
@@ -10,21 +10,14 @@ from ..config import ALGORITHM_KEY, CLASSES_KEY, FINGERPRINT_KEY, HOLDOUT_FRACTI
 from ..methods.base import Method
 from ..methods.registry import all_methods
 from ..methods.settings import configure, ignored
-from ..runs.identity import (
-    CODE_KEY,
-    FILES_KEY,
-    IMAGES_KEY,
-    NOT_SETTINGS,
-    OUTPUT_KEY,
-    is_same,
-    recorded_values,
-)
+from ..runs import identity
 from .runs import Run
 
 Conditions = dict[str, Any]
 
 IGNORED = object()  # in place of a setting that changes nothing for the algorithm
 _DRAWN = "searched"
+_SIZE = "smallest domain"  # tells data apart even in runs that recorded no digest
 CODE = "code"  # the condition that tells the versions of a user's method apart
 STOCK_NETWORK = "DomainBed's own"
 # A row's label shows these even where they differ only between algorithms.
@@ -53,50 +46,42 @@ def conditions_of(
             conditions["backbone"] = names.setdefault(
                 fingerprint, other if name in names.values() else name
             )
-    outputs = _variants(
-        runs, OUTPUT_KEY, lambda r: (r.hparams.get(FINGERPRINT_KEY), r.hparams.get("image_size"))
-    )
-    for run, variant in outputs.items():
-        if found[run]["backbone"] != _DRAWN:
-            found[run]["backbone"] += f" ({variant})"
-    for run, variant in _variants(runs, CODE_KEY, lambda r: r.args["algorithm"]).items():
-        found[run][CODE] = variant
-    for key in (FILES_KEY, IMAGES_KEY, CLASSES_KEY):
-        variants = _variants(runs, key, lambda r: (r.args["dataset"], found[r].get("data")))
-        for run, variant in variants.items():
-            found[run]["data"] = f"{found[run].get('data', '')} {variant}".strip()
-    # Runs without a digest may still show other images, by the size of their smallest domain.
-    sizes = {run: run.smallest_training_split for run in runs if run.smallest_training_split}
-    sizes = {run: size for run, size in sizes.items() if not run.args.get("uda_holdout_fraction")}
-    for group in _groups(
-        runs, lambda r: (r.args["dataset"], found[r].get("data"), found[r]["holdout_fraction"])
+    # A digest tells runs apart only within a group whose runs should have the same one.
+    for condition, key, shared in (
+        ("backbone", identity.OUTPUT_KEY, (FINGERPRINT_KEY, "image_size")),
+        (CODE, identity.CODE_KEY, ("algorithm",)),
+        ("data", identity.FILES_KEY, ("dataset",)),
+        ("data", identity.IMAGES_KEY, ("dataset",)),
+        ("data", CLASSES_KEY, ("dataset",)),
+        ("data", _SIZE, ("dataset", "holdout_fraction")),
     ):
-        if len({sizes[run] for run in group if run in sizes}) > 1:
-            for run in sizes.keys() & group:
-                size = f"{sizes[run]} training images in the smallest domain"
-                found[run]["data"] = f"{found[run].get('data', '')} {size}".strip()
+        groups: dict[Any, dict[Run, Any]] = defaultdict(dict)
+        for run in runs:
+            values = identity.recorded_values(run.records[0]) | {_SIZE: _size_in_words(run)}
+            groups[found[run].get(condition), *map(values.get, shared)][run] = values.get(key)
+        for (label, *_), group in groups.items():
+            for run, name in _versions(key, group).items() if label != _DRAWN else ():
+                found[run][condition] = f"{label} ({name})" if label else name
     return found
 
 
-def _variants(runs: Sequence[Run], key: str, group_of: Callable[[Run], Hashable]) -> dict[Run, str]:
-    """Return a short name for each run's value of `key`, in the groups that have several values."""
-    found = {}
-    for group in _groups(runs, group_of):
-        names, distinct = dict.fromkeys(group, "not recorded"), list[Any]()
-        for run in group:
-            if (value := recorded_values(run.records[0]).get(key)) is not None:
-                value = next((seen for seen in distinct if is_same(key, seen, value)), value)
-                distinct += [] if value in distinct else [value]
-                names[run] = sha256(ascii(value).encode()).hexdigest()[:8]
-        found |= names if len(distinct) > 1 else {}
-    return found
+def _versions(key: str, values: Mapping[Run, Any]) -> dict[Run, str]:
+    """Return a short name for each run's value, or nothing if all the recorded values agree."""
+    names, distinct = dict.fromkeys(values, "not recorded"), dict[str, Any]()
+    for run, value in values.items():
+        if value is not None:
+            new = value if key == _SIZE else sha256(ascii(value).encode()).hexdigest()[:8]
+            names[run] = next(
+                (n for n, seen in distinct.items() if identity.is_same(key, seen, value)), new
+            )
+            distinct.setdefault(names[run], value)
+    return names if len(distinct) > 1 else {}
 
 
-def _groups(runs: Sequence[Run], group_of: Callable[[Run], Hashable]) -> Iterable[list[Run]]:
-    groups = defaultdict(list)
-    for run in runs:
-        groups[group_of(run)].append(run)
-    return groups.values()
+def _size_in_words(run: Run) -> str | None:
+    if run.args.get("uda_holdout_fraction") or not (size := run.smallest_training_split):
+        return None
+    return f"{size} training images in the smallest domain"
 
 
 def unused_name(name: str, taken: Iterable[str]) -> str:
@@ -124,7 +109,7 @@ def _own_conditions(run: Run, domains: Sequence[str]) -> Conditions:
     text = args.get("hparams")
     conditions: Conditions = json.loads(text) if isinstance(text, str) and text else {}
     searched = list(conditions.get(SEARCH_KEY, ()))
-    if FILES_KEY in args or ALGORITHM_KEY in hparams:
+    if identity.FILES_KEY in args or ALGORITHM_KEY in hparams:
         conditions |= _settings_of(run)
     tests = args["test_envs"]
     sources = "+".join(name for i, name in enumerate(domains) if i not in tests)
@@ -144,8 +129,10 @@ def _settings_of(run: Run) -> Conditions:
     hparams, method = run.hparams, all_methods().get(run.args["algorithm"])
     defaults = configure(method or Method, {}, federated=run.is_federated).recorded()
     settings = {key: hparams.get(key, default) for key, default in defaults.items()}
-    if FILES_KEY in run.args:  # `fit` draws nothing, and inherits nothing from DomainBed
-        settings |= {key: value for key, value in hparams.items() if key not in NOT_SETTINGS}
+    if identity.FILES_KEY in run.args:  # `fit` draws nothing, and inherits nothing from DomainBed
+        settings |= {
+            key: value for key, value in hparams.items() if key not in identity.NOT_SETTINGS
+        }
     else:
         for key in {*(method or Method).search, *hparams.get(SEARCH_KEY, ())}:
             settings.pop(key, None)

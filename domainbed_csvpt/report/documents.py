@@ -6,9 +6,8 @@ from collections import Counter
 from collections.abc import Iterable
 
 from ..display import text_table, visible
-from .cells import Table
 from .contents import Report
-from .tables import choice_tables, legend, result_tables, skipped_table
+from .tables import Table, choice_tables, legend, result_tables, skipped_table
 
 _wrap_name = textwrap.TextWrapper(28, break_long_words=False, break_on_hyphens=False).wrap
 _LATEX = str.maketrans(

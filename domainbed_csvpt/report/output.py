@@ -39,9 +39,7 @@ def print_report(
 ) -> None:
     if form not in ("text", *_FILES):
         raise InputError(unknown("format", form, ["text", *_FILES]))
-    if out is not None and (
-        out.is_file() or out.suffix.lstrip(".") in ("png", "pdf", *_FILES.values())
-    ):
+    if out and (out.is_file() or out.suffix.lstrip(".") in ("png", "pdf", *_FILES.values())):
         raise InputError(f"--out takes a folder for all the files. For one: --format NAME > {out}")
     if stored := [file for sweep in sweeps for file in sorted(sweep.glob(f"*{FILE_ENDING}"))]:
         _print_distances(stored, form, out)

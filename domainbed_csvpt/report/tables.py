@@ -3,17 +3,40 @@
 import os
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import product
+from statistics import median
+from typing import Any
 
+from ..runs.costs import read_costs
 from ..sweep.jobs import pinned_notes
-from .cells import Table
 from .conditions import SHARED, format_settings, unused_name
 from .contents import AVERAGE, Report, stored_step
-from .costs import cost_table
 from .published import is_partial_benchmark
+from .runs import Run
 from .scores import Difference, Row, Score, combined
 from .selection import MEANINGS, NEEDS_WHOLE_RUNS
 
 MISSING = "X"
+_BESIDE = ["published", "difference"]
+_UNKNOWN = "-"
+_MEDIANS = {
+    "step (s)": ("step", ".3f"),
+    "job (s)": ("seconds", ",.1f"),
+    "memory (GB)": ("memory_gb", ".2f"),
+}
+
+Column = tuple[str, str | None, int | None]  # its name, the dataset and the domain
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+    notes: list[str] = field(default_factory=list)
+    names: int = 1  # how many columns, from the left, hold no numbers
+    best: Collection[tuple[int, int]] = ()  # the row and column of each best score
 
 
 def legend(report: Report) -> str:
@@ -22,9 +45,6 @@ def legend(report: Report) -> str:
         f"DomainBed's standard error where there are several. {MISSING}: no finished run. "
         "An average takes only the trials that have every domain."
     )
-
-
-Column = tuple[str, str | None, int | None]  # its name, the dataset and the domain
 
 
 def result_tables(report: Report) -> Iterator[Table]:
@@ -49,7 +69,7 @@ def result_tables(report: Report) -> Iterator[Table]:
             ):
                 if table.rows:
                     yield table
-    yield from cost_table(report)
+    yield from _cost_table(report)
 
 
 def choice_tables(report: Report) -> Iterator[Table]:
@@ -134,9 +154,6 @@ def _accuracies(report: Report, rule: str, columns: list[Column], title: str) ->
     if papers:
         notes.append(f"Published: {'; '.join(sorted(papers))}.")
     return Table(title, header, rows, [note for note in notes if note], best=best)
-
-
-_BESIDE = ["published", "difference"]
 
 
 def _source_by_target(report: Report, rule: str, columns: list[Column], title: str) -> Table:
@@ -227,3 +244,44 @@ def _difference(difference: Difference | None) -> str:
         return text
     low, high = difference.interval
     return f"{text} [{100 * low:+.1f}, {100 * high:+.1f}]"
+
+
+def _cost_table(report: Report) -> Iterator[Table]:
+    rows, devices = [], set()
+    for row, dataset in product(report.rows, report.domains):
+        if runs := [run for run in row.runs if run.args["dataset"] == dataset]:
+            costs = [_costs_of(run) for run in runs]
+            devices |= {cost["device"] for cost in costs if cost.get("device")}
+            medians = [_median(costs, *column) for column in _MEDIANS.values()]
+            rows.append([str(row), dataset, _parameters(costs), *medians])
+    note = (
+        "Times and memory are medians over the jobs. A job's time includes scoring but not "
+        "start-up. Memory is the peak of a GPU's tensors, or of the whole process on a CPU. "
+        f"{_UNKNOWN}: not recorded."
+    )
+    notes = [note, *([f"Device: {'; '.join(sorted(devices))}."] if devices else [])]
+    if any(cell != _UNKNOWN for row in rows for cell in row[2:]):
+        header = ["algorithm", "dataset", "trained parameters", *_MEDIANS]
+        yield Table("Costs", header, rows, notes, names=2)
+
+
+def _costs_of(run: Run) -> dict[str, Any]:
+    # The first step also builds the model, and may compute features.
+    times = [r["step_time"] for r in run.records[1:] if isinstance(r.get("step_time"), float)]
+    recorded = {
+        "step": median(times) if times else None,
+        "memory_gb": run.records[-1].get("mem_gb") or None,
+    }
+    return recorded | read_costs(run.folder)
+
+
+def _parameters(costs: Sequence[dict[str, Any]]) -> str:
+    """Return the number of trained parameters, or its range where a search varied it."""
+    counts = {cost.get("trained_parameters", -1) for cost in costs} - {-1}
+    ends = sorted({min(counts), max(counts)}) if counts else []
+    return " to ".join(f"{count:,}" for count in ends) or _UNKNOWN
+
+
+def _median(costs: Sequence[dict[str, Any]], key: str, form: str) -> str:
+    values = [cost[key] for cost in costs if cost.get(key) is not None]
+    return format(median(values), form) if values else _UNKNOWN
