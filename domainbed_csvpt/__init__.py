@@ -16,7 +16,7 @@ __version__ = "0.1.0"
 __all__ = ["Method", "add_prompts", "auto", "fit", "load"]
 
 _HOMES = {
-    "Method": ".methods.base",
+    "Method": ".methods.registry",
     "add_prompts": ".model.patching",
     "auto": ".automl.running",
     "fit": ".training.fitting",

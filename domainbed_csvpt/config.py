@@ -55,7 +55,7 @@ Words = Annotated[str, Field(pattern=r"\S")]
 
 
 class Settings(BaseModel):
-    """A method's own are a subclass, beside it. None stands for "not known yet"."""
+    """The settings of every method. A method adds its own in a subclass. None means "unset"."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
     # These name parts of a model, so another method's record shows them at their defaults.
@@ -74,6 +74,7 @@ class Settings(BaseModel):
     compile: bool | Literal["auto"] = "auto"
     reference: bool = False
     total_steps: int | None = Field(default=None, gt=0, le=MOST_STEPS)
+    n_source_domains: int | None = Field(default=None, gt=0)  # a run fills it in
     skip_unreadable: bool = False
     bit_depth: int | None = Field(default=None, ge=8, le=16)
     patience: int | None = Field(default=None, gt=0)
@@ -87,7 +88,7 @@ class Settings(BaseModel):
         return self.model_copy(update=values)
 
     def recorded(self) -> dict[str, Any]:
-        """With other methods' settings too, so that all records have the same keys."""
+        """Return the values to record. They include other methods' settings, for equal keys."""
         return self._unused | self.model_dump(mode="json")
 
     def with_steps(self, steps: int) -> Self:
@@ -103,7 +104,7 @@ AnySettings = TypeVar("AnySettings", bound=Settings)
 
 
 def parse_as(kind: type[AnySettings], values: Mapping[str, Any]) -> AnySettings:
-    """Strictly: "1e-3" is no number, and "false" no flag."""
+    """Validate `values` strictly: the text "1e-3" is not a number, nor "false" a flag."""
     try:
         settings = kind.model_validate(dict(values), strict=True)
     except ValidationError as error:
@@ -127,7 +128,7 @@ def parse_as(kind: type[AnySettings], values: Mapping[str, Any]) -> AnySettings:
 
 
 def from_text(kind: type[Settings], key: str, text: str) -> Any:
-    """A table is spelt as JSON. So is a list, or with commas unless it is one sentence."""
+    """Parse a setting from a command line. A dict is JSON; a list is JSON or has commas."""
     annotation: Any = kind.model_fields[key].annotation
     if (shape := get_origin(annotation)) not in (list, dict):
         with suppress(ValidationError):
@@ -142,7 +143,7 @@ def from_text(kind: type[Settings], key: str, text: str) -> Any:
         return json.loads(text, object_pairs_hook=_without_repeats)
     except (ValueError, RecursionError) as error:
         raise InputError(
-            f"setting {key} is no valid JSON ({error}): "
+            f"setting {key} is not valid JSON ({error}): "
             "put its texts in straight double quotes, and the whole in single ones"
         ) from error
 
@@ -156,7 +157,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> str:
-    """The message for a name that is not among `known`, with the nearest one that is."""
+    """Return the message for an unknown name, with the closest known one."""
     by_folded = {choice.casefold(): choice for choice in known}
     if close := get_close_matches(name.casefold(), by_folded, n=1):
         return f"unknown {kind} {name!r}: did you mean {by_folded[close[0]]!r}?"

@@ -1,12 +1,14 @@
-"""Which device and precision this machine is best used with."""
+"""Finds the device, the precision and the memory use of this machine."""
 
 import os
 import re
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
+
+from .overrides import overridden
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -17,7 +19,7 @@ def default_device() -> torch.device:
 
 
 def usable_cores() -> int:
-    """The cores that this process may use, which on a cluster are fewer than the node's."""
+    """Return how many cores this process may use. On a cluster, the node may have more."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
@@ -29,7 +31,7 @@ def describe_device() -> str:
 
 
 def peak_memory_gb() -> float | None:
-    """A GPU's tensors, or else all that this process held in memory. None where that is unknown."""
+    """Return the peak memory of the GPU's tensors, or else of this process, if it is known."""
     if torch.cuda.is_initialized():
         return torch.cuda.max_memory_allocated() / 2**30
     with suppress(OSError):
@@ -46,7 +48,7 @@ def reset_peak_memory() -> None:
 
 
 def resolve_precision(precision: str, device: torch.device) -> str:
-    """Turn "auto" into a 16-bit type only where it is native: emulated, it is slower than fp32."""
+    """Return the precision that "auto" means here. Emulated 16 bits would be slower than fp32."""
     if precision != "auto":
         return precision
     if device.type == "cuda":
@@ -54,16 +56,28 @@ def resolve_precision(precision: str, device: torch.device) -> str:
             return "bf16"
         # Tensor cores came with compute capability 7.
         return "fp16" if torch.cuda.get_device_capability(device)[0] >= 7 else "fp32"
-    if device.type == "cpu" and (
-        torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
-    ):
+    if device.type == "cpu" and (cpu_has("avx512_bf16") or cpu_has("amx_tile")):
         return "bf16"
     return "fp32"
 
 
+def cpu_has(feature: str) -> bool:
+    if hasattr(torch.cpu, "get_capabilities"):
+        return bool(torch.cpu.get_capabilities().get(feature))
+    return getattr(torch.cpu, f"_is_{feature}_supported")()  # older releases have only this
+
+
+def without_tf32(device: torch.device) -> AbstractContextManager[object]:
+    """Return a context in which cuDNN does not round fp32 convolutions to 10 bits."""
+    if device.type != "cuda" or torch.compiler.is_compiling():
+        return nullcontext()
+    return overridden(torch.backends.cudnn, "allow_tf32", False)
+
+
 def run_in(precision: str, model: nn.Module, images: Tensor) -> Tensor:
-    """The model's output, computed in a resolved `precision`, in the type of `images`."""
+    """Run the model in a resolved `precision`, and return its output in the type of `images`."""
     if precision == "fp32":
-        return model(images)
+        with without_tf32(images.device):
+            return model(images)
     with torch.autocast(images.device.type, DTYPES[precision]):
         return model(images).to(images.dtype)

@@ -18,6 +18,7 @@ from support import (
 )
 
 from domainbed_csvpt import fit, load
+from domainbed_csvpt.methods import plugins
 from domainbed_csvpt.methods.registry import origins
 from domainbed_csvpt.sweep.execution import run_job
 
@@ -136,7 +137,7 @@ def test_an_installed_package_is_found_by_its_entry_point(data, small, tmp_path)
     (tmp_path / "theirs.py").write_text(EXAMPLE)
     (info := tmp_path / "theirs-1.dist-info").mkdir()
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: theirs\nVersion: 1\n")
-    (info / "entry_points.txt").write_text(f"[{outside.GROUP}]\nadapter = theirs:Adapter\n")
+    (info / "entry_points.txt").write_text(f"[{plugins.GROUP}]\nadapter = theirs:Adapter\n")
     call = f"fit({str(data)!r}, 'run', algorithm='Adapter', steps=1, **{small})"
     code = f"from domainbed_csvpt import fit; print(type({call}.head))"
     assert "theirs.Head" in python("-c", code, cwd=tmp_path).stdout

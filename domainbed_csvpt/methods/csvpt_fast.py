@@ -11,7 +11,7 @@ from ..backbones import Backbone
 from ..model.heads import UnitLinear
 from .base import Minibatches, Sources, joined
 from .probe import Probe, ProbeSettings
-from .prompt_tuning import CSVPT, PromptSettings
+from .csvpt import CSVPT, PromptSettings
 
 # Under stock `train`, the probe is fitted to the first minibatches.
 _IMAGES_A_CLASS = 64

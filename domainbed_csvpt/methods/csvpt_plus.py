@@ -1,6 +1,6 @@
-"""Deep CSVPT with a cosine head, a gate and low-rank updates."""
+"""CSVPTPlus: deep CSVPT with a cosine head, a gate on the prompts, and low-rank updates."""
 
-from .prompt_tuning import CSVPT
+from .csvpt import CSVPT
 
 
 class CSVPTPlus(CSVPT):

@@ -24,7 +24,6 @@ from .promptfl import (
     ContextSettings,
     PromptFL,
     descend,
-    embed_with_context,
     logits,
     sentences,
 )
@@ -58,7 +57,7 @@ class DiPrompTSettings(ContextSettings):
 
 
 class EnsembleHead(CosineHead):
-    """Each image has class embeddings of its own, Z = Z_G + Σ w_m Z_m.
+    """A head that gives each image its own class embeddings, Z = Z_G + Σ w_m Z_m.
 
     `weight` is Z_G, and `domains` the unit vectors Z_m, [M, classes, F].
     """
@@ -90,10 +89,10 @@ def complete(
 
 
 def start(task: FederatedTask) -> Tensors:
-    names, shape = task.settings.domain_words, (task.settings.n_context, task.tower.width)
-    check_distinct(task.tower, names, "domain_words")
-    task.tower.tokenize(_with_domains(task), shape[0])  # the longest texts must fit
-    tokens = torch.stack([task.tower.vectors(name).mean(0, keepdim=True).cpu() for name in names])
+    names, shape = task.settings.domain_words, (task.settings.n_context, task.text.width)
+    check_distinct(task.text.tower, names, "domain_words")
+    task.text.tower.tokenize(_with_domains(task), shape[0])  # the longest texts must fit
+    tokens = torch.stack([task.text.tower.vectors(name).mean(0, keepdim=True).cpu() for name in names])
     domains = torch.cat([START_DEVIATION * torch.randn(len(names), *shape), tokens], dim=1)
     return {
         GLOBAL: START_DEVIATION * torch.randn(shape),
@@ -118,8 +117,8 @@ def client_step(
         choices.append(chosen := query.update_and_choose(features, labels))
         used = chosen.unique().tolist()
         prompts = torch.stack([d if m in used else d.detach() for m, d in enumerate(domains)])
-        z_global = embed_with_context(task, common[None], sentences(task))[0]
-        z_domains = embed_with_context(task, prompts, sentences(task))  # [M, C, F]
+        z_global = task.text(sentences(task), common)
+        z_domains = task.text(sentences(task), prompts)  # [M, C, F]
         under_own = logits(task, features, z_domains)[range(len(labels)), chosen]  # [B, C]
         pull = contrast(z_domains, targets.view_as(z_domains), labels, chosen)
         global_loss = F.cross_entropy(logits(task, features, z_global), labels)  # (2)
@@ -130,7 +129,7 @@ def client_step(
 
 
 def contrast(z_domains: Tensor, targets: Tensor, labels: Tensor, chosen: Tensor) -> Tensor:
-    """Draws each sample's D_m to its written prompt, and away from the other D_i."""
+    """Return a loss that pulls each sample's D_m to its written prompt, away from other D_i."""
     own = z_domains[chosen, labels]  # [B, F]
     cosines = torch.einsum("bf,mbf->bm", own, z_domains[:, labels].detach())
     wanted = (own * targets[chosen, labels]).sum(1, keepdim=True)
@@ -154,18 +153,18 @@ def server_step(
 @torch.no_grad()
 def stored(task: FederatedTask, state: Tensors) -> Tensors:
     common, domains = state[GLOBAL], state[SERVER_ONLY + DOMAINS]
-    z_global = embed_with_context(task, common[None].to(task.device), sentences(task))[0]
-    z_domains = embed_with_context(task, domains.to(task.device), sentences(task))
-    head = cosine_head(z_global, task.tower.scale) | {"head.domains": z_domains.cpu()}
+    z_global = task.text(sentences(task), common.to(task.device))
+    z_domains = task.text(sentences(task), domains.to(task.device))
+    head = cosine_head(z_global, task.text.scale) | {"head.domains": z_domains.cpu()}
     return {GLOBAL: common, DOMAINS: domains, **head}
 
 
 class _Query:
-    """Q and its moving average, which never leave their client."""
+    """Holds Q and its moving average, which never leave their client."""
 
     def __init__(self, task: FederatedTask, private: Tensors) -> None:
         if not private:
-            words, length = task.tower.vectors(_QUERY_START).cpu(), task.settings.n_context
+            words, length = task.text.tower.vectors(_QUERY_START).cpu(), task.settings.n_context
             average = words.repeat(length, 1)[-length:]
             private = {
                 "query": average + _QUERY_NOISE * torch.randn(average.shape),
@@ -181,28 +180,28 @@ class _Query:
             return torch.zeros_like(labels)
         asked = self._texts(self._query) if self._asked is None else self._asked
         steady = self._texts(self._average)
-        now, before = (self._log_chances(z, features, labels) for z in (asked, steady))
+        now, before = (self._log_probabilities(z, features, labels) for z in (asked, steady))
         divergence = F.kl_div(now, before, reduction="batchmean", log_target=True)
         descend(self._optimizer, F.mse_loss(asked, steady) + divergence)  # (7)
         self._average.lerp_(self._query.detach(), 1 - _QUERY_MEMORY)
         self._asked = self._texts(self._query)
-        return self._log_chances(self._asked, features, labels).argmax(1)  # (6)
+        return self._log_probabilities(self._asked, features, labels).argmax(1)  # (6)
 
     def private(self) -> Tensors:
         return on_cpu({"query": self._query, "average": self._average})
 
     def _texts(self, prompt: Tensor) -> Tensor:
-        texts = embed_with_context(self._task, prompt[None], _with_domains(self._task))[0]
+        texts = self._task.text(_with_domains(self._task), prompt)
         return texts.unflatten(0, (-1, len(self._task.classes)))  # [M, C, F]
 
-    def _log_chances(self, texts: Tensor, features: Tensor, labels: Tensor) -> Tensor:
-        """The softmax over all (domain, class) texts, given each sample's class: [B, M]."""
+    def _log_probabilities(self, texts: Tensor, features: Tensor, labels: Tensor) -> Tensor:
+        """Return the log probability of each domain, given each sample's class, as [B, M]."""
         return logits(self._task, features, texts)[range(len(labels)), :, labels].log_softmax(1)
 
 
 def _with_domains(task: FederatedTask) -> list[str]:
     names = task.settings.domain_words
-    return [f"{words} with the domain of {name}." for name in names for words in task.words]
+    return [f"{words} with the domain of {name}." for name in names for words in task.text.words]
 
 
 class DiPrompT(PromptFL):

@@ -24,7 +24,7 @@ from .rounds import (
 
 
 class AdaptedHead(CosineHead):
-    """The feature f becomes softmax(W₂ tanh(W₁ f + b₁) + b₂) ⊙ f first."""
+    """A cosine head that first replaces the feature f by softmax(W₂ tanh(W₁ f + b₁) + b₂) ⊙ f."""
 
     def __init__(self, n_features: int, n_classes: int) -> None:
         super().__init__(n_features, n_classes)
@@ -62,7 +62,7 @@ def client_step(
 def server_step(
     task: FederatedTask, state: Tensors, updates: Sequence[Update], round_: int
 ) -> Tensors:
-    """A plain mean: a small client counts as much as a large one."""
+    """Average the updates with equal weights, whatever the clients' sizes."""
     return size_weighted_mean(task, state, [u._replace(size=1) for u in updates], round_)
 
 
@@ -71,8 +71,8 @@ def stored(task: FederatedTask, state: Tensors) -> Tensors:
 
 
 def _text_head(task: FederatedTask) -> Tensors:
-    classes = task.embedded([f"a picture of a {words}" for words in task.words])
-    return cosine_head(classes, task.tower.scale)
+    classes = task.embedded([f"a picture of a {words}" for words in task.text.words])
+    return cosine_head(classes, task.text.scale)
 
 
 def _adapter(head: AdaptedHead) -> Tensors:

@@ -1,20 +1,19 @@
-"""The methods by name: ours, and users' own, which are found in the same way."""
+"""Finds methods by name: the built-in ones, and those that users add."""
 
 import inspect
 from collections.abc import Callable
-from functools import cache
 from importlib import import_module
 from typing import Any
 
 from ..config import RECORD_KEYS, Settings, parse_as, unknown
 from ..errors import InputError
-from .base import Method
+from .base import BUILT_IN, Method
 from .plugins import HOW_TO_ADD, imported, listed_files
 from .search import extremes
 
-_BUILT_IN = (
-    *("prompt_tuning", "linear_probe", "logistic_probe", "miro", "zero_shot", "csvpt_plus"),
-    *("csvpt_fast", "diprompt", "promptfl", "fedclip"),
+_BUILT_IN_MODULES = (
+    *("csvpt", "linear_probe", "logistic_probe", "miro", "zero_shot", "csvpt_plus"),
+    *("csvpt_fast", "diprompt", "promptfl", "fedclip", "coop"),
 )
 # `fit` and sweep files take these beside the settings.
 _RESERVED = {*RECORD_KEYS, "algorithm", "checkpoint_freq", "data", "out", "seed", "steps"}
@@ -25,21 +24,19 @@ on_registered: list[Callable[[], None]] = []
 
 
 def classes_in(place: Any) -> dict[str, type]:
-    """The algorithms that a module defines, but for those whose names begin with an underscore."""
+    """Return the algorithms that a module defines, unless their names begin with an underscore."""
     members = [place]
     if inspect.ismodule(place):
         members = [m for m in vars(place).values() if getattr(m, "__module__", 0) == place.__name__]
     return {m.__name__: m for m in members if _is_algorithm(m) and not m.__name__.startswith("_")}
 
 
-@cache
 def built_in() -> dict[str, Any]:
-    modules = [import_module(f".{name}", __package__) for name in _BUILT_IN]
-    return {name: method for module in modules for name, method in classes_in(module).items()}
+    return BUILT_IN
 
 
 def registered() -> dict[str, type]:
-    """Subclasses of `Method`, and users' plain DomainBed algorithms."""
+    """Return all subclasses of `Method`, and users' plain DomainBed algorithms, by name."""
     files = listed_files()
     if files in _registries:
         return _registries[files]
@@ -63,7 +60,7 @@ def all_methods() -> dict[str, type[Method]]:
 
 
 def methods(*, federated: bool = False) -> dict[str, type[Method]]:
-    """Those that train in that way."""
+    """Return the federated methods, or else those that train on one machine."""
     found = all_methods().items()
     return {name: m for name, m in found if (m.federated if federated else m.centralised)}
 
@@ -111,6 +108,13 @@ def _check(kind: Any) -> None:
     trials = [{key: value} for key, space in spaces for value in extremes(space, key)]
     if not issubclass(kind, Method):
         return
+    try:
+        inspect.signature(kind.__init__).bind("self", "backbone", "classes", "settings")
+    except TypeError:
+        raise InputError(
+            "a Method's __init__ takes (self, backbone, classes, settings). For DomainBed's "
+            "(input_shape, num_classes, num_domains, hparams), subclass its Algorithm"
+        ) from None
     if not (isinstance(kind.Settings, type) and issubclass(kind.Settings, Settings)):
         raise InputError("Settings should be a subclass of Method.Settings")
     if taken := sorted(kind.Settings.model_fields.keys() & _RESERVED):
@@ -119,3 +123,7 @@ def _check(kind: Any) -> None:
         raise InputError(unknown("needs", kind.needs, kinds))
     for trial in ({}, *trials):
         parse_as(kind.Settings, {**kind.defaults, **trial})
+
+
+for _module in _BUILT_IN_MODULES:
+    BUILT_IN.update(classes_in(import_module(f".{_module}", __package__)))

@@ -1,25 +1,23 @@
-"""A federated method's steps: what the server and every client agree on, and what they send."""
+"""Defines a federated method's steps, and the data that its server and clients exchange."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 import torch
 from pydantic import Field
 from torch import Tensor
 
-from ..backbones import Backbone, load_text_tower, shared_backbone
-from ..backbones.text_tower import TextTower
+from ..backbones import Backbone, shared_backbone
 from ..config import MOST_PROMPTS, Settings
 from ..data.feeds import Batch
 from ..hardware import default_device
-from ..model.class_text import check_distinct, class_words
+from ..model.text_encoder import TextEncoder
 from .base import Method
 
 Tensors = dict[str, Tensor]  # in fp32, on the CPU
 
-_tower = lru_cache(1)(load_text_tower)  # read once for all the jobs of a process
 
 
 class ClientSettings(Settings):
@@ -31,7 +29,7 @@ class ClientSettings(Settings):
 
 @dataclass
 class FederatedTask:
-    """Each tower is loaded when it is first needed."""
+    """What the server and every client agree on. Each tower is loaded when it is first needed."""
 
     kind: type[Method]
     classes: Sequence[str]
@@ -48,7 +46,7 @@ class FederatedTask:
 
     @cached_property
     def method(self) -> Method:
-        """The one model that all of a process's clients take turns on."""
+        """The one model that all the clients of a process use in turn."""
         # The server averages along the run, and a client takes too few steps to repay compiling.
         local = self.settings.changed(averaging=False, total_steps=None)
         return self.kind(self.backbone, self.classes, local).to(self.device)
@@ -62,19 +60,13 @@ class FederatedTask:
         return shared_backbone(self.settings.backbone, self.settings.image_size)
 
     @cached_property
-    def words(self) -> list[str]:
-        return class_words(self.classes, self.settings)
-
-    @cached_property
-    def tower(self) -> TextTower:
-        tower = _tower(self.backbone.pinned_name).to(self.device)
-        check_distinct(tower, self.words)
-        return tower
+    def text(self) -> TextEncoder:
+        return TextEncoder(self.backbone, self.classes, self.settings, self.device)
 
     def embedded(self, sentences: Sequence[str]) -> Tensor:
-        """The embeddings of sentences that hold nothing learned."""
+        """Return the embeddings of fixed sentences. They are computed once."""
         if (key := tuple(sentences)) not in self._embedded:
-            self._embedded[key] = self.tower.encode(sentences)
+            self._embedded[key] = self.text(sentences)
         return self._embedded[key]
 
     def trainable(self, tensor: Tensor) -> Tensor:
@@ -82,7 +74,7 @@ class FederatedTask:
 
 
 class Update(NamedTuple):
-    """All that a client sends."""
+    """What a client sends to the server."""
 
     tensors: Tensors
     size: int  # its training images
@@ -90,7 +82,7 @@ class Update(NamedTuple):
 
 
 class Local(NamedTuple):
-    """What a client's step gives."""
+    """The result of a client's training in one round."""
 
     tensors: Tensors  # to send
     losses: list[Tensor]
@@ -114,7 +106,7 @@ def weighted(tensors: Sequence[Tensor], weights: Sequence[int]) -> Tensor:
 
 
 def for_prediction(tensors: Tensors) -> Tensors:
-    """The text tower's outputs for learned context vectors are in the head already."""
+    """Drop the learned context vectors, whose text embeddings are in the head already."""
     return {name: tensor for name, tensor in tensors.items() if not name.startswith("text.")}
 
 
@@ -131,16 +123,16 @@ SERVER_ONLY = "kept."  # the server's state under this prefix is sent to no clie
 
 @dataclass(frozen=True)
 class Steps:
-    """A federated method. None of its functions knows how tensors travel."""
+    """The functions of a federated method. They do not depend on how tensors are sent."""
 
-    start: Callable[[FederatedTask], Tensors]  # -> the server's state
+    start: Callable[[FederatedTask], Tensors]  # returns the server's first state
     # (the task, the shared tensors, the client's private ones, its batches, the round)
     client_step: Callable[[FederatedTask, Tensors, Tensors, Iterable[Batch], int], Local]
-    stored: Callable[[FederatedTask, Tensors], Tensors]  # the server's state -> model.safetensors
+    stored: Callable[[FederatedTask, Tensors], Tensors]  # returns the tensors to store
     server_step: Callable[[FederatedTask, Tensors, Sequence[Update], int], Tensors] = (
         size_weighted_mean
     )
-    # (the task, the settings that were given, the source domains' names) -> further settings
+    # Returns further settings, from the task, the given settings and the source domains' names.
     complete: Callable[[FederatedTask, Mapping[str, Any], Sequence[str]], dict[str, Any]] = (
         lambda *_: {}
     )

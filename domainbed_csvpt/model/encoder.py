@@ -1,4 +1,4 @@
-"""Images -> features on one device, by the hooked reference or by the fast path."""
+"""Computes image features on one device, by the hooked reference model or by the fast path."""
 
 import os
 import shutil
@@ -16,7 +16,7 @@ from ..backbones.vit import ViT
 from ..config import EVAL_BATCH_SIZE, IMAGENET_MEAN, IMAGENET_STD, Settings
 from ..display import notify
 from ..errors import RunError, describe, is_out_of_memory
-from ..hardware import DTYPES, resolve_precision, run_in
+from ..hardware import DTYPES, resolve_precision, run_in, without_tf32
 from ..overrides import overridden
 from .adapters import AttentionChanges
 from .patching import PromptHooks
@@ -28,15 +28,15 @@ _WORTH_COMPILING = {"cuda": 3e15, "cpu": 1e15}
 
 @dataclass
 class Cut:
-    """Has the library's own forward pass begin or end at a block, whatever else it does."""
+    """Makes the library's forward pass start or stop at a block."""
 
     block: int = 0
     tokens: Tensor | None = None  # that block's input
-    ends: bool = False  # they are wanted; else, if there are any, they are given
+    ends: bool = False  # True: stop at `block` and capture its input. False: start from `tokens`.
 
 
 class FastLayer(nn.Module):
-    """Stands in for one of a library's blocks. The rest of its forward pass is still its own."""
+    """Replaces one block of a library's ViT. The rest of the forward pass stays the library's."""
 
     def __init__(
         self,
@@ -90,7 +90,7 @@ def use_fast_layers(
 
 
 class InputAdapter(nn.Module):
-    """ImageNet-normalised images of any size -> the backbone's own normalisation and size."""
+    """Converts ImageNet-normalised images to the backbone's own normalisation and size."""
 
     gain: Tensor
     offset: Tensor
@@ -114,7 +114,7 @@ class InputAdapter(nn.Module):
 class Encoder:
     """A replica of the backbone, set up for the device and type of the tensor `like`.
 
-    It is no nn.Module, so that its owner's `state_dict()` and `train()` never reach it.
+    It is not an nn.Module, so that its owner's `state_dict()` and `train()` never reach it.
     """
 
     def __init__(
@@ -140,34 +140,46 @@ class Encoder:
             if changes is not None:
                 changes.hook(vit)
         self._model.to(self.device)
-        self._compiles = _should_compile(backbone, settings, self.device)
+        self._compiles = _should_compile(backbone, settings, self.device, self._first)
         self._must_compile = settings.compile is True
         self._compiled: Callable[[Encoder, Tensor], Tensor] | None = None
+        self._compiled_shapes: dict[bool, torch.Size] = {}
 
     def __call__(self, images: Tensor, training: bool) -> Tensor:
-        """ImageNet-normalised images, [B, 3, H, W] -> features, [B, F].
+        """Return the features, [B, F], of ImageNet-normalised images, [B, 3, H, W].
 
         It also takes the first trained block's input, [B, tokens, width].
         """
         images = images if images.ndim == 3 else self._adapt(images)
-        # Each batch size is compiled anew, so an evaluation's short last batch is not.
-        if not (self._compiles and (training or len(images) == EVAL_BATCH_SIZE)):
+        if not self._runs_compiled(images, training):
             return self._encode(images)
         if self._compiled is None:
             mode = "reduce-overhead" if self.device.type == "cuda" else None  # CUDA graphs
             self._compiled = torch.compile(Encoder._encode, mode=mode, dynamic=False)
-        torch.compiler.cudagraph_mark_step_begin()
         try:
-            return self._compiled(self, images).clone()  # a graph's next replay reuses its output
-        except torch._dynamo.exc.TorchDynamoException as error:
+            with without_tf32(self.device):
+                return self._compiled(self, images).clone()  # the next replay reuses the output
+        except Exception as error:  # the compiler has no public exception type
             if is_out_of_memory(error):
                 raise
+            features = self._encode(images)  # this raises again if the model itself is at fault
             cause = f"compiling failed ({describe(error)[:200]})"
             if self._must_compile:
-                raise RunError(f"{cause}: mend the compiler, or set compile=false") from error
+                raise RunError(f"{cause}: fix the compiler, or set compile=false") from error
             notify(f"{cause}, so the run goes on uncompiled")
             self._compiles = False
-            return self._encode(images)
+            return features
+
+    def _runs_compiled(self, x: Tensor, training: bool) -> bool:
+        """Return whether to run compiled code. Torch allows only eight compiles of a function.
+
+        So one shape is compiled for training steps, and one for full evaluation batches.
+        """
+        if not self._compiles or training != torch.is_grad_enabled():
+            return False
+        if not training and len(x) != EVAL_BATCH_SIZE:
+            return False
+        return self._compiled_shapes.setdefault(training, x.shape) == x.shape
 
     def input_of(self, block: int, images: Tensor) -> Tensor:
         with overridden(self._cut, "ends", True), overridden(self._cut, "tokens", None):
@@ -178,7 +190,7 @@ class Encoder:
 
     def _encode(self, x: Tensor) -> Tensor:
         self._cut.block, self._cut.tokens = self._first, x if x.ndim == 3 else None
-        # For given tokens, one blank image carries the pass to their block.
+        # The library's forward pass needs an image, even when it starts from tokens.
         images = x.new_zeros(1, 3, *self._adapt.size) if x.ndim == 3 else x
         features = run_in(self.precision, self._model, images)
         self._cut.tokens = None
@@ -191,7 +203,7 @@ def _first_trained(prompts: Prompts | None, changes: AttentionChanges | None) ->
     return 0 if changes is None else changes.first
 
 
-def _should_compile(backbone: Backbone, settings: Settings, device: torch.device) -> bool:
+def _should_compile(backbone: Backbone, settings: Settings, device: torch.device, first: int) -> bool:
     if settings.reference or settings.compile is False:
         return False
     if settings.compile is True:
@@ -205,7 +217,8 @@ def _should_compile(backbone: Backbone, settings: Settings, device: torch.device
     if device.type == "cpu" and resolve_precision(settings.precision, device) == "fp32":
         return False  # matrix products take nearly all the time, and it gains nothing
     vit = backbone.vit
-    images = (settings.total_steps or 0) * (settings.batch_size or 0) * 3  # usually 3 sources
-    blocks = getattr(settings, "prompt_layers", None) or len(vit.blocks)
+    batch = (settings.batch_size or 0) * (settings.n_source_domains or 1)
+    images = (settings.total_steps or 0) * batch
+    blocks = len(vit.blocks) - first
     per_image = 48 * blocks * vit.width**2 * vit.tokens  # forward and backward
     return images * per_image >= _WORTH_COMPILING[device.type]

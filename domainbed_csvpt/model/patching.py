@@ -1,52 +1,113 @@
-"""Equations 9 and 10: hooks that carry prompts through a library's own ViT."""
+"""Builds a variant's prompts, and adds them to a library's own ViT with hooks (equations 9, 10)."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from pydantic import Field
 from torch import Tensor, nn
 
+from ..backbones import Backbone
 from ..backbones.families import inspect_vit
 from ..backbones.vit import ViT, fit_rotary
 from ..config import MOST_PROMPTS, Settings, parse_as, unknown
 from ..errors import InputError
-from .prompts import Placement, PromptInit, Prompts
+from .prompts import Placement, Prompts
+
+PromptInit = Literal["stable", "paper"]
+
+# Without P, nothing else makes the prompts differ, so W starts at this share of nn.Linear's range.
+# results/svpt-init/ has the source validation that chose these values.
+_SVPT_GENERATOR_SCALE = {"deep": 1e-4, "shallow": 0.1}
 
 
 class PromptShape(Settings):
     n_prompts: int = Field(default=10, gt=0, le=MOST_PROMPTS)
     prompt_init: PromptInit = "stable"
+    common_init_scale: float | None = Field(default=None, ge=0)
+    generator_init_scale: float | None = Field(default=None, ge=0)
     prompt_layers: int | None = Field(default=None, gt=0)
 
 
 @dataclass(frozen=True)
 class Variant:
-    common: bool
-    specific: bool
+    common: bool  # it has P
+    specific: bool  # it has W
     deep: bool
 
     def placement(self, vit: ViT, layers: int | None) -> Placement:
-        """A deep variant takes the last `layers` blocks, or all."""
+        """Return where its prompts go. A deep variant takes the last `layers` blocks, or all."""
         depth = len(vit.blocks)
         if not self.deep:
             return Placement(range(1), flows_on=True)
         return Placement(range(max(depth - (layers or depth), 0), depth), flows_on=False)
 
     def new_prompts(
-        self, vit: ViT, n_prompts: int, init: PromptInit, layers: int | None = None
+        self,
+        vit: ViT,
+        settings: PromptShape,
+        make_generator: Callable[[int, int, int], nn.Module | None] = lambda *_: None,
     ) -> Prompts:
-        prompts = Prompts(
-            self.placement(vit, layers),
-            n_prompts,
-            tokens=vit.tokens,
-            width=vit.width,
-            common=self.common,
-            specific=self.specific,
-        )
-        prompts.initialise(init, vit.patch_size)
+        """Return prompts at their initial values."""
+        placement, count = self.placement(vit, settings.prompt_layers), settings.n_prompts
+        common_scale, generator_scale = self._init_scales(settings)
+        common = generator = None
+        if self.common:
+            bound = common_scale * math.sqrt(6 / (3 * vit.patch_size**2 + vit.width))
+            common = _uniform(bound, len(placement.blocks), count, vit.width)
+        if self.specific:
+            bound = generator_scale / math.sqrt(vit.tokens)
+            generator = _uniform(bound, len(placement.blocks), count, vit.tokens)
+        prompts = Prompts(placement, count, common, generator)
+        if own := [
+            module
+            for _ in placement.blocks
+            if (module := make_generator(vit.tokens, vit.width, count)) is not None
+        ]:
+            for module in own:
+                _check_generator(module, vit, count)
+            del prompts.generator
+            prompts.generator = nn.ModuleList(own)
         return prompts
+
+    def _init_scales(self, settings: PromptShape) -> tuple[float, float]:
+        """Return the factors on the initial ranges of P and W."""
+        common, generator = (0.0, 1.0) if settings.prompt_init == "paper" else (1.0, 0.0)
+        if settings.prompt_init == "stable" and not self.common:
+            generator = _SVPT_GENERATOR_SCALE["deep" if self.deep else "shallow"]
+        if settings.common_init_scale is not None:
+            common = settings.common_init_scale
+        if settings.generator_init_scale is not None:
+            generator = settings.generator_init_scale
+        return common, generator
+
+
+def _uniform(bound: float, *shape: int) -> Tensor:
+    return torch.empty(shape).uniform_(-bound, bound) if bound else torch.zeros(shape)
+
+
+@torch.no_grad()
+def _check_generator(module: nn.Module, vit: ViT, n_prompts: int) -> None:
+    shape = list(module.eval()(torch.zeros(2, vit.tokens, vit.width)).shape)
+    module.train()
+    if shape != (expected := [2, n_prompts, vit.width]):
+        raise InputError(f"make_generator's module gives {shape} for two images, not {expected}")
+
+
+def without_projection(backbone: Backbone) -> Backbone:
+    """Return the backbone with its normalised class token as the image feature."""
+    if not backbone.vit.pools_class_token:
+        raise InputError(f"backbone {backbone.name} reads no class token: set head_input=feature")
+    model = backbone.replica()
+    for owner in (model, inspect_vit(model).model):
+        if hasattr(owner, "proj"):  # open_clip
+            owner.proj = None
+        if hasattr(owner, "head"):  # timm
+            owner.head = nn.Identity()
+    return replace(backbone, model=model, n_features=backbone.vit.width)
 
 
 def check_layers(vit: ViT, layers: int | None) -> None:
@@ -101,7 +162,7 @@ class PromptHooks:
 
 
 class PromptPatch:
-    """What `add_prompts` did to a model. `remove()`, or leaving a `with` block, undoes it."""
+    """The result of `add_prompts`. Call `remove()`, or leave a `with` block, to undo it."""
 
     def __init__(self, visual: nn.Module, vit: ViT, prompts: Prompts) -> None:
         self.prompts = prompts
@@ -114,7 +175,7 @@ class PromptPatch:
         self._eval_hook = visual.register_forward_pre_hook(self._stay_in_eval)
 
     def remove(self) -> None:
-        """Make the model the library's again."""
+        """Remove the prompts, and restore the model as it was."""
         if getattr(self._visual, "prompts", None) is not self.prompts:
             return
         self._hooks.remove()
@@ -162,7 +223,5 @@ def add_prompts(
         )
     if any(isinstance(module, Prompts) for module in visual.modules()):
         raise InputError("this model has prompts already: call remove() on the earlier patch")
-    prompts = VARIANTS[algorithm].new_prompts(
-        vit, settings.n_prompts, settings.prompt_init, prompt_layers
-    )
+    prompts = VARIANTS[algorithm].new_prompts(vit, settings)
     return PromptPatch(visual, vit, prompts.to(next(visual.parameters()).device))

@@ -2,19 +2,20 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
-from tqdm import tqdm
 
 from ..backbones import load_backbone
 from ..config import CHECKPOINT_FREQ, STEPS
 from ..data.feeds import ImageFeed
-from ..display import duration, notify
-from ..errors import naming_memory
+from ..display import duration, notify, progress_bar
+from ..errors import InputError, naming_memory
 from ..hardware import default_device
+from ..methods.base import Method
 from ..methods.registry import find_method
 from ..methods.settings import configure
 from ..runs.folder import RunFolder
@@ -33,7 +34,7 @@ def fit(
     *,
     test_domain: str | Sequence[str] | None = None,
     algorithm: str = "CSVPT",
-    steps: int = STEPS,
+    steps: int | None = None,
     checkpoint_freq: int = CHECKPOINT_FREQ,
     seed: int = 0,
     **settings: Any,
@@ -42,7 +43,8 @@ def fit(
 
     `data` is a folder, `<domain>/<class>/<images>`, or a CSV file of path, label and domain.
     `test_domain`, a name or a list, is scored but never trained on. Further keywords are settings,
-    such as `lr`. Called again with the same arguments, it goes on from its last checkpoint.
+    such as `lr`. `steps` is 5,001, or 1 for a method that takes no gradient steps. Called again
+    with the same arguments, it goes on from its last checkpoint.
     """
     length = {"steps": steps, "checkpoint_freq": checkpoint_freq}
     fit_folder(Path(data), Path(out), settings, test_domain, algorithm, False, seed=seed, **length)
@@ -57,11 +59,13 @@ def fit_folder(
     test_domain: str | Sequence[str] | None,
     algorithm: str,
     says_time: bool,
-    **counts: int,
+    **counts: Any,
 ) -> RunFolder:
-    """`counts` are steps, checkpoint_freq and seed."""
-    kind = find_method(algorithm)
-    settings = configure(kind, as_begun(algorithm, given, RunFolder(out)))
+    """Train, and return the run folder. `counts` are steps, checkpoint_freq and seed."""
+    kind, run = find_method(algorithm), RunFolder(out)
+    if counts["steps"] is None:
+        counts["steps"] = _default_steps(kind, run)
+    settings = configure(kind, as_begun(algorithm, given, run))
     tests = [test_domain] if isinstance(test_domain, str) else test_domain or ()
     data = prepare(source, out, tests, None, **counts)
     backbone = load_backbone(settings.backbone, settings.image_size)
@@ -72,7 +76,6 @@ def fit_folder(
     header = header_of(settings, backbone, data.classes, data.names, **args)
     plan = Plan.of(header["args"], header["hparams"], as_domainbed=False)
 
-    run = RunFolder(out)
     with run.claimed(), torch.random.fork_rng(devices=[]):
         if is_finished(run, header):
             return run
@@ -84,17 +87,27 @@ def fit_folder(
             data.domains, backbone.image_size, default_device(), settings.augmentations
         )
         torch.default_generator.manual_seed(plan.seed)
-        loop = Loop(kind.for_new_run(backbone, data.classes, settings), feed, plan, run, header)
-        with tqdm(desc=algorithm, total=plan.steps, initial=loop.next_step, unit="step") as bar:
+        n_sources = len(data.domains) - len(data.tests)
+        method = kind.for_new_run(backbone, data.classes, settings, n_sources)
+        loop = Loop(method, feed, plan, run, header)
+        shown = {"desc": algorithm, "unit": "step", "delay": 0, "leave": True}
+        with progress_bar(total=plan.steps, initial=loop.next_step, **shown) as bar:
             loop.train(
                 on_step=lambda _: bar.update(),
                 on_checkpoint=lambda record: bar.set_postfix(
-                    loss=f"{record['loss']:.3f}", validation=f"{validation_accuracy(record):.1%}"
+                    loss=f"{record['loss']:.3f}", validation=f"{validation_accuracy(record):.1%}", refresh=False
                 ),
             )
         write_confusion(loop, data.classes)
         run.mark_done()
     return run
+
+
+def _default_steps(kind: type[Method], run: RunFolder) -> int:
+    with suppress(InputError, LookupError):  # earlier releases gave every method the full number
+        if run.read_records()[0]["args"]["steps"] == STEPS:
+            return STEPS
+    return kind.default_steps or STEPS
 
 
 def _say_how_long(seconds: float | None) -> None:

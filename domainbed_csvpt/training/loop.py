@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..data.feeds import Feed
 from ..methods.base import Method
+from ..methods.stored_model import STEPS_TO_CHECK, check_stored_model
 from ..model.classifier import Classifier
 from ..runs.folder import Record, RunFolder
 from ..runs.predictions import Predictions, flattened
@@ -30,7 +31,7 @@ class Loop:
     """Trains `algorithm` in `run`, from the folder's last checkpoint if it has one.
 
     `header` is the `args` and `hparams` of every record. The caller must have claimed `run`.
-    `schedule` stands in for DomainBed's protocol.
+    `schedule` may replace DomainBed's way of sampling and scoring.
     """
 
     def __init__(
@@ -67,7 +68,7 @@ class Loop:
         on_checkpoint: Callable[[Record], object] = lambda record: None,
         until: int | None = None,
     ) -> bool:
-        """Go on to a checkpoint at or after step `until`, or else to the end, and then be True."""
+        """Train, and return True at the end. Pause at the first checkpoint from step `until` on."""
         if not self._take_steps(on_step, on_checkpoint, until):
             return False
         if self.next_step < self.plan.steps:
@@ -121,8 +122,12 @@ class Loop:
             batches = self.feed.batches(self.schedule.unlabeled(start))
             unlabeled = (list(x.split(size)) for x, _ in batches)
         labeled = self.feed.batches(self.schedule.labeled(start))
-        for (x, y), extra in zip(labeled, unlabeled, strict=False):
-            yield self.algorithm.update(list(zip(x.split(size), y.split(size), strict=True)), extra)
+        for step, ((x, y), extra) in enumerate(zip(labeled, unlabeled, strict=False), start):
+            minibatches = list(zip(x.split(size), y.split(size), strict=True))
+            values = self.algorithm.update(minibatches, extra)
+            if self.method and (step in STEPS_TO_CHECK or self.plan.is_checkpoint(step)):
+                check_stored_model(self.method, x)
+            yield values
 
     def _predict_with_best(self, model: Classifier) -> None:
         last = copy.deepcopy(model.state_dict())

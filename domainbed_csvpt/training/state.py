@@ -1,4 +1,4 @@
-"""All that an algorithm changes as it trains, as data that loads with `weights_only=True`.
+"""Saves and restores an algorithm's training state, as data that loads with `weights_only=True`.
 
 DomainBed's algorithms keep optimisers, counters and moving averages in plain attributes, which
 `state_dict()` leaves out, and a pickle of the whole object could run code when it is read.
@@ -70,7 +70,10 @@ def restore(
 
 
 def _check_names(module: nn.Module, now: Node, saved: Node, path: str) -> None:
-    """A library's plain attributes change with its releases, so only its tensors are compared."""
+    """Raise if the checkpoint's attribute names differ from the module's.
+
+    A library's plain attributes change with its releases, so only its tensors are compared.
+    """
     is_library = type(module).__module__.startswith(("torch.", "timm.", "open_clip."))
     sides = []
     for _, (_, attributes) in (saved, now):
@@ -81,6 +84,7 @@ def _check_names(module: nn.Module, now: Node, saved: Node, path: str) -> None:
     stateless |= {*unset, *getattr(module, "idle_state", ())} - sides[0].keys()
     if is_library:
         stateless |= {name for side in sides for name, node in side.items() if _is_empty(node)}
+    stateless |= {*getattr(module, "not_saved", ())}
     found, expected = (side.keys() - stateless for side in sides)
     check_entries(found, expected, f"the checkpoint's {path}")
     for name, child in module.named_children():
@@ -89,7 +93,7 @@ def _check_names(module: nn.Module, now: Node, saved: Node, path: str) -> None:
 
 
 def _is_empty(node: Node) -> bool:
-    """An unset member, or a module with no tensors, such as a dropout."""
+    """Return whether it is an unset member, or a module with no tensors, such as a dropout."""
     if node[0] != "object" or not (attributes := node[1][1]).keys() >= _MEMBERS:
         return node[0] == "plain"
     return all(_is_empty(member) for kind in _MEMBERS for member in attributes[kind][1].values())
@@ -98,11 +102,11 @@ def _is_empty(node: Node) -> bool:
 class _Restorer:
     def __init__(self, device: torch.device, saved: Node | None = None) -> None:
         self.device, self.incomplete = device, False
-        # Of what was saved on a CPU, nothing tells which tensors had to stay there.
+        # A checkpoint from a CPU does not say which tensors must stay on the CPU.
         self._moves_all = saved is not None and not _used_accelerator(saved)
 
     def put(self, target: Any, node: Node) -> Any:
-        """`target` with the captured values: changed in place where it can be, else made anew."""
+        """Return `target` with the captured values. It is changed in place where possible."""
         kind, saved = node
         match kind:
             case "plain":
