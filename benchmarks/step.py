@@ -22,8 +22,8 @@ from domainbed_csvpt.backbones import Backbone, load_backbone
 from domainbed_csvpt.config import EVAL_BATCH_SIZE
 from domainbed_csvpt.hardware import DTYPES, default_device, resolve_precision
 from domainbed_csvpt.methods.base import Method
-from domainbed_csvpt.methods.csvpt_fast import CSVPTFast
 from domainbed_csvpt.methods.csvpt import CSVPT
+from domainbed_csvpt.methods.csvpt_fast import CSVPTFast
 from domainbed_csvpt.methods.settings import configure
 
 DEVICE = default_device()

@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 import torch
-from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional as F
 

@@ -10,8 +10,8 @@ from torch.nn import functional as F
 from ..backbones import Backbone
 from ..model.heads import UnitLinear
 from .base import Minibatches, Sources, joined
-from .probe import Probe, ProbeSettings
 from .csvpt import CSVPT, PromptSettings
+from .probe import Probe, ProbeSettings
 
 # Under stock `train`, the probe is fitted to the first minibatches.
 _IMAGES_A_CLASS = 64

@@ -92,7 +92,9 @@ def start(task: FederatedTask) -> Tensors:
     names, shape = task.settings.domain_words, (task.settings.n_context, task.text.width)
     check_distinct(task.text.tower, names, "domain_words")
     task.text.tower.tokenize(_with_domains(task), shape[0])  # the longest texts must fit
-    tokens = torch.stack([task.text.tower.vectors(name).mean(0, keepdim=True).cpu() for name in names])
+    tokens = torch.stack(
+        [task.text.tower.vectors(name).mean(0, keepdim=True).cpu() for name in names]
+    )
     domains = torch.cat([START_DEVIATION * torch.randn(len(names), *shape), tokens], dim=1)
     return {
         GLOBAL: START_DEVIATION * torch.randn(shape),

@@ -80,7 +80,9 @@ class WithExtensions(WithAveraging):
     def check_for_stock_train(cls, settings: Any, steps: int) -> None:
         super().check_for_stock_train(settings, steps)
         if settings.views:
-            raise InputError("stock train augments for itself: views needs --command_launcher csvpt")
+            raise InputError(
+                "stock train augments for itself: views needs --command_launcher csvpt"
+            )
 
     @classmethod
     def ignores(cls, values: Mapping[str, Any]) -> set[str]:

@@ -1,7 +1,7 @@
 """PromptFL (Guo et al., 2022): learned context vectors stand before each class name."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 import torch
 from pydantic import Field

@@ -19,7 +19,6 @@ from .base import Method
 Tensors = dict[str, Tensor]  # in fp32, on the CPU
 
 
-
 class ClientSettings(Settings):
     n_clients: int = Field(default=20, gt=0)
     clients_per_round: int = Field(default=5, gt=0)

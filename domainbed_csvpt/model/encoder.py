@@ -203,7 +203,9 @@ def _first_trained(prompts: Prompts | None, changes: AttentionChanges | None) ->
     return 0 if changes is None else changes.first
 
 
-def _should_compile(backbone: Backbone, settings: Settings, device: torch.device, first: int) -> bool:
+def _should_compile(
+    backbone: Backbone, settings: Settings, device: torch.device, first: int
+) -> bool:
     if settings.reference or settings.compile is False:
         return False
     if settings.compile is True:

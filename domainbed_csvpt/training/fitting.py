@@ -95,7 +95,9 @@ def fit_folder(
             loop.train(
                 on_step=lambda _: bar.update(),
                 on_checkpoint=lambda record: bar.set_postfix(
-                    loss=f"{record['loss']:.3f}", validation=f"{validation_accuracy(record):.1%}", refresh=False
+                    loss=f"{record['loss']:.3f}",
+                    validation=f"{validation_accuracy(record):.1%}",
+                    refresh=False,
                 ),
             )
         write_confusion(loop, data.classes)
