@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The oldest open_clip that pyproject.toml admits. The newest is in .venv itself.
 OLDEST_OPEN_CLIP := 3.3.0
 
-.PHONY: demo test test-lowest
+.PHONY: demo test test-plain test-lowest
 
 # The shell reads DATA from the environment, so any folder name is safe.
 override DATA := $(value DATA)
@@ -17,6 +17,14 @@ test: .venv/installed-for-tests
 	$(BIN)/mypy
 	PYTHONPATH=.venv/oldest $(BIN)/pytest -q tests/test_equations.py tests/test_backbones.py tests/test_text.py -k 'not siglip'
 	$(BIN)/pytest -q --numprocesses logical --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+
+# A new user's install: no extras, in an empty environment. The test extras hold libraries back.
+test-plain:
+	rm -rf .venv-plain build
+	$(PYTHON) -m venv .venv-plain
+	.venv-plain/bin/pip install --quiet --no-compile .
+	.venv-plain/bin/python -I tests/plain_install.py
+	rm -rf .venv-plain build
 
 # The tests, on the lowest version of every library that pyproject.toml admits. It is no part of CI.
 test-lowest: .venv-lowest/installed

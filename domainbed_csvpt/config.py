@@ -42,8 +42,10 @@ CLASSES_KEY = "class_names"
 DOMAINS_KEY = "domain_names"
 FINGERPRINT_KEY = "backbone_fingerprint"
 REVISION_KEY = "backbone_revision"
+OUTPUT_KEY = "backbone_output"  # the backbone's output for a fixed image
 SEARCH_KEY = "csvpt_search"  # what a sweep file, or a user's method, has drawn at random
 RECORD_KEYS = {SEARCH_KEY, ALGORITHM_KEY, CLASSES_KEY, DOMAINS_KEY, FINGERPRINT_KEY, REVISION_KEY}
+RECORD_KEYS |= {OUTPUT_KEY}
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)

@@ -5,14 +5,14 @@ import copy
 import numpy as np
 import pytest
 import torch
-from support import TRAINED, new_method, outcomes, randomise
+from support import TRAINED, new_method, outcomes, python, randomise
 from torch.testing import assert_close
 
 from domainbed_csvpt import fit
 from domainbed_csvpt.config import EVAL_BATCH_SIZE
 from domainbed_csvpt.data.feeds import BatchRequest, ImageFeed
 from domainbed_csvpt.data.folders import read_domains
-from domainbed_csvpt.hardware import default_device
+from domainbed_csvpt.hardware import default_device, run_in
 
 DEVICE = default_device()
 pytestmark = pytest.mark.skipif(DEVICE.type == "cpu", reason="there is no accelerator")
@@ -84,3 +84,32 @@ def test_fit_resumes(data, small, tmp_path, monkeypatch):
     fit(data, tmp_path / "b", **options)
     losses = [[record["loss"] for record in outcomes(tmp_path / name)] for name in "ab"]
     assert losses[0] == pytest.approx(losses[1], abs=1e-2)
+
+
+@needs_cuda
+def test_cuda_graphs_allow_two_forward_passes_in_a_step(clip):
+    methods = [build("VPT", clip, precision="fp32", compile=c).to(DEVICE) for c in (True, False)]
+    for x, y in [batch(12) for _ in range(6)]:
+        for method in methods:
+            method.optimizer.zero_grad()
+            (method.losses(x, y)["loss"] + method.losses(x.flip(3), y)["loss"]).backward()
+        assert_close(*(method.model.prompts.common.grad for method in methods), atol=1e-4, rtol=0)
+
+
+@needs_cuda
+def test_fp32_convolutions_are_not_rounded_to_tf32():
+    layer, x = torch.nn.Conv2d(3, 768, 16, 16), torch.randn(64, 3, 224, 224)
+    found = run_in("fp32", copy.deepcopy(layer).to(DEVICE), x.to(DEVICE)).cpu()
+    assert_close(found, layer(x), atol=2e-5, rtol=0)
+    assert torch.backends.cudnn.allow_tf32  # the host program's setting is left as it was
+
+
+@pytest.mark.parametrize("algorithm", ["CSVPTFast", "LogisticProbe", "CoOp"])
+def test_a_run_on_cached_activations_ends_as_on_the_cpu(algorithm, data, small, tmp_path):
+    options = small | {"algorithm": algorithm, "steps": 9, "checkpoint_freq": 4, "prompt_layers": 2}
+    fit(data, tmp_path / "here", **options)
+    code = f"from domainbed_csvpt import fit; fit({str(data)!r}, 'cpu', **{options})"
+    cpu_only = {"CUDA_VISIBLE_DEVICES": "", "CSVPT_CACHE": tmp_path / "cache"}
+    python("-c", code, cwd=tmp_path, env=cpu_only)
+    losses = [[record["loss"] for record in outcomes(tmp_path / name)] for name in ("here", "cpu")]
+    assert losses[0] == pytest.approx(losses[1], abs=5e-3)

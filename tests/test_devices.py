@@ -117,3 +117,18 @@ def test_scored_splits_share_their_workers(monkeypatch):
         assert x.tolist() == images
         pids |= set(pid.tolist())
     assert len(pids) == 1 and os.getpid() not in pids
+
+
+def test_passes_of_many_shapes_leave_the_compiler_for_the_training_step(clip, monkeypatch):
+    compiled = []
+
+    def spy(code, **_):
+        return lambda self, x: compiled.append((len(x), torch.is_grad_enabled())) or code(self, x)
+
+    monkeypatch.setattr(torch, "compile", spy)
+    method = new_method("VPT", clip, compile=True)
+    with torch.no_grad():
+        for size in range(1, 10):
+            method.predict(torch.ones(size, 3, 32, 32))
+    method.update([(torch.ones(2, 3, 32, 32), torch.arange(2))])
+    assert compiled == [(2, True)]

@@ -10,9 +10,10 @@ PACKAGE = ROOT / "domainbed_csvpt"
 ORDER = [
     {"__init__", "_startup", "checkout", "errors", "files", "hardware", "overrides"},
     {"config", "plots", "display"},
-    {"backbones", "toml_files"},
+    {"backbones", "toml_files", "templates"},
     {"data"},
     {"model"},
+    {"features"},
     {"methods"},
     {"runs"},
     {"training"},

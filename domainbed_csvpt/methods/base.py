@@ -134,6 +134,11 @@ class Method(nn.Module):
         """Raise if DomainBed's own `train` script can't run with these settings."""
 
     @classmethod
+    def earlier_defaults(cls, hparams: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the old values of defaults that changed after a run with these `hparams` began."""
+        return {}
+
+    @classmethod
     def ignores(cls, values: Mapping[str, Any]) -> set[str]:
         """Return the settings that have no effect when the others have these values."""
         return set()

@@ -47,7 +47,7 @@ class CoOp(Method):
         shape, decay = (self.settings.n_context, self.text_tower.width), self.settings.weight_decay
         self.context, self.steps_taken = nn.Parameter(0.02 * torch.randn(shape)), 0
         self.optimizer = torch.optim.SGD([self.context], momentum=0.9, weight_decay=decay)
-        self._write_head()
+        self._class_vectors()
 
     def losses(self, x: Tensor, y: Tensor) -> dict[str, Tensor]:
         logits = F.normalize(self.features(x), dim=1) @ self._class_vectors().T
@@ -59,18 +59,18 @@ class CoOp(Method):
         return super().update(minibatches)
 
     def train(self, mode: bool = True) -> Self:
-        """Switch the mode. Before scoring, this writes the class vectors into the head."""
+        """Switch the mode. Before scoring, this brings the head up to date."""
         if not mode:
-            self._write_head()
+            with torch.no_grad():
+                self._class_vectors()
         return super().train(mode)
 
-    @torch.no_grad()
-    def _write_head(self) -> None:
-        self.model.head.weight.copy_(self._class_vectors())
-
     def _class_vectors(self) -> Tensor:
-        encode = self.text_tower
-        return encode.scale * encode([f"{words}." for words in encode.words], self.context)
+        """Return the scaled embeddings of the class names, and copy them into the head."""
+        tower = self.text_tower
+        vectors = tower.scale * tower([f"{words}." for words in tower.words], self.context)
+        self.model.head.weight.copy_(vectors.detach())
+        return vectors
 
     def _learning_rate(self) -> float:
         """Return the cosine schedule's rate. Stock `train` gives no length, so there it is flat."""

@@ -1,4 +1,4 @@
-"""Training from a folder of images, without DomainBed."""
+"""Trains from a folder of images, without DomainBed."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -19,12 +19,15 @@ from ..methods.base import Method
 from ..methods.registry import find_method
 from ..methods.settings import configure
 from ..runs.folder import RunFolder
+from ..runs.identity import as_begun, is_finished
 from ..runs.loading import load
-from ..runs.records import as_begun, is_finished, validation_accuracy
+from ..runs.records import validation_accuracy
+from ..runs.saving import STATISTICS
 from .confusion import write_confusion
 from .loop import Loop
 from .plan import Plan
 from .prepare import header_of, prepare
+from .run_statistics import add_statistics
 from .timing import seconds_to_fit
 
 
@@ -78,6 +81,8 @@ def fit_folder(
 
     with run.claimed(), torch.random.fork_rng(devices=[]):
         if is_finished(run, header):
+            if not (out / STATISTICS).exists():  # an earlier release wrote none
+                add_statistics(out, data.domains, data.tests)
             return run
         for note in data.notes:
             notify(note)
@@ -101,6 +106,7 @@ def fit_folder(
                 ),
             )
         write_confusion(loop, data.classes)
+        add_statistics(out, data.domains, data.tests)
         run.mark_done()
     return run
 

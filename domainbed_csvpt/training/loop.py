@@ -16,8 +16,9 @@ from ..methods.base import Method
 from ..methods.stored_model import STEPS_TO_CHECK, check_stored_model
 from ..model.classifier import Classifier
 from ..runs.folder import Record, RunFolder
+from ..runs.identity import check_same_images
 from ..runs.predictions import Predictions, flattened
-from ..runs.records import History, check_same_images, select
+from ..runs.records import History, select
 from .activations import with_activations
 from .evaluate import check_finite, predictions
 from .plan import Plan, Schedule

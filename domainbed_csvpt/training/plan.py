@@ -1,4 +1,4 @@
-"""Which images a run trains on at each step, and which it scores: DomainBed's protocol."""
+"""Chooses the images that a run trains on and scores, as DomainBed's protocol does."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ import numpy as np
 from ..data.feeds import Batch, BatchRequest, Feed, in_batches, plain_requests
 from ..data.splits import Indices, check_splits, check_test_domains, split_domain
 from ..errors import InputError
+from ..features.sampling import balanced_weights
 
 # Each use of randomness has a stream of its own, seeded by (seed, stream, step, ...).
 _SAMPLING, _AUGMENTING, _UNLABELED, _SCORING = range(4)
@@ -49,7 +50,7 @@ class Plan:
 
 
 class Schedule:
-    """A plan, applied to a feed's domains."""
+    """Applies a plan to the domains of a feed."""
 
     def __init__(self, plan: Plan, feed: Feed) -> None:
         check_test_domains(plan.test_envs, len(feed.sizes))
@@ -76,7 +77,7 @@ class Schedule:
         return self._sample(self._unlabeled, start, _UNLABELED, False)
 
     def scoring(self, step: int) -> Iterator[tuple[str, list[BatchRequest]]]:
-        """Each accuracy's key in the record, and the batches that it is taken over."""
+        """Yield each accuracy's key in the record, with the batches to compute it on."""
         plan = self._plan
         scored = []
         for i, split in enumerate(self.splits):
@@ -103,25 +104,24 @@ class Schedule:
     def _sample(
         self, pools: dict[int, Indices], start: int, stream: int, augmented: bool
     ) -> Iterator[BatchRequest]:
-        """`batch_size` images of each pool at each step, with replacement."""
+        """Draw `batch_size` images from each pool at each step, with replacement."""
         plan = self._plan
-        ladders = {i: self._ladder(i, pool) for i, pool in pools.items()}
+        cumulative = {i: self._cumulative(i, pool) for i, pool in pools.items()}
 
         def request(step: int) -> BatchRequest:
             random = np.random.default_rng((plan.seed, stream, step))
             parts = [
-                (i, pool[ladders[i].searchsorted(random.random(plan.batch_size), side="right")])
+                (i, pool[cumulative[i].searchsorted(random.random(plan.batch_size), side="right")])
                 for i, pool in pools.items()
             ]
             return BatchRequest(parts, augmented, (plan.seed, _AUGMENTING, step))
 
         return map(request, range(start, plan.steps))
 
-    def _ladder(self, domain: int, pool: Indices) -> np.ndarray:
-        """The cumulative probabilities of the pool's images."""
+    def _cumulative(self, domain: int, pool: Indices) -> np.ndarray:
+        """Return the cumulative sampling probabilities of the pool's images."""
         weights = np.ones(len(pool))
         if self._plan.class_balanced:
-            labels = self._feed.labels(domain)[pool]
-            weights /= np.bincount(labels)[labels]
-        ladder = weights.cumsum()
-        return ladder / ladder[-1]
+            weights = balanced_weights(self._feed.labels(domain)[pool])
+        cumulative = weights.cumsum()
+        return cumulative / cumulative[-1]
