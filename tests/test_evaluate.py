@@ -111,6 +111,14 @@ def test_a_domain_named_all_is_not_taken_for_the_total(csvpt, run, data, tmp_pat
     assert {s["domain"]: s["images"] for s in scores} == {"all": 30, "other": 30, "(all)": 60}
 
 
+def test_of_a_split_dataset_only_the_test_split_is_scored(csvpt, run, data, tmp_path):
+    for old, new in (("art", "train"), ("photo", "valid"), ("sketch", "test")):
+        shutil.copytree(data / old, tmp_path / new)
+    result = csvpt("evaluate", run, tmp_path, "--json")
+    (expected,) = lines_of(csvpt("evaluate", run, data / "sketch", "--json"))
+    assert lines_of(result)[-1] == expected and "only the test split" in result.err
+
+
 def test_groups_widen_the_interval(csvpt, run, data, tmp_path):
     rows = [f"{path},{path.parent.name},{path.stem}" for path in (data / "sketch").rglob("*.png")]
     (tmp_path / "a.csv").write_text("\n".join(["file,label,animal", *rows]))

@@ -8,7 +8,7 @@ from typer import Option
 
 from ..display import text_table
 from ..errors import InputError
-from .options import AnyData, Assignments, Columns, StoredRun, assigned, named_columns
+from .options import AnyData, Assignments, Columns, Images, StoredRun, assigned, named_columns
 
 _READING = ("skip_unreadable", "bit_depth")
 
@@ -24,6 +24,7 @@ def evaluate(
         bool, Option("--allow-unknown-classes", help="Report classes that the model lacks apart.")
     ] = False,
     columns: Columns = None,
+    images: Images = None,
     assignments: Assignments = None,
 ) -> None:
     """Score a stored model on labelled images, by domain and by class.
@@ -38,7 +39,7 @@ def evaluate(
 
     reading = parse_as(Settings, typed(given))
     switches = {"only_present": only_present_classes, "allow_unknown": allow_unknown_classes}
-    lines = score_run(run, data, named_columns(columns), reading, **switches)
+    lines = score_run(run, data, named_columns(columns), images, reading, **switches)
     if json:
         print(*map(dumps, lines), sep="\n")
     else:

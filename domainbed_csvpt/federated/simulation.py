@@ -39,12 +39,12 @@ class Simulation:
         checkpoint_freq: int,
         seed: int,
         dataset: str | None = None,
+        images: Path | None = None,
     ) -> None:
         given = as_begun(algorithm, given, RunFolder(out))
         configure(find_method(algorithm, federated=True), given, federated=True)
-        data = prepare(
-            source, out, test_domains, rounds=rounds, checkpoint_freq=checkpoint_freq, seed=seed
-        )
+        counts: dict[str, Any] = {"rounds": rounds, "checkpoint_freq": checkpoint_freq}
+        data = prepare(source, out, test_domains, images=images, seed=seed, **counts)
         sources = [name for i, name in enumerate(data.names) if i not in data.tests]
         self.task = make_task(algorithm, data.classes, given, sources, rounds=rounds, seed=seed)
         self.data = data = data.checked(self.task.settings, 1)

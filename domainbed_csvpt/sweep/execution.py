@@ -1,8 +1,7 @@
 """Runs one job of any kind: locks its folder, trains it and records a failure."""
 
-import os
 import traceback
-from contextlib import chdir, nullcontext, suppress
+from contextlib import suppress
 from pathlib import Path
 from pkgutil import resolve_name
 from subprocess import CalledProcessError
@@ -40,7 +39,7 @@ def run_job(folder: str, wait: bool, until: int | None = None) -> JobResult:
                 job = Job.read(run.path)
                 reset_peak_memory()
                 train = find_kind(job.kind).train
-                with chdir(job.directory) if os.path.isdir(job.directory) else nullcontext():
+                with job.in_directory():
                     if not train(job, run, until):
                         return JobResult(folder, "paused")
                 for leftover in (PROGRESS_FILE, "err.txt"):

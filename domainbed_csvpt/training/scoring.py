@@ -34,13 +34,19 @@ def score_run(
     run: Path,
     data: Path,
     columns: Mapping[str, str],
+    images: Path | None,
     reading: Settings,
     *,
     only_present: bool,
     allow_unknown: bool,
 ) -> list[dict[str, Any]]:
     """Return the scores of each domain, and last those of all the images."""
-    domains, classes = list_data(data, columns, trains=False)
+    domains, classes = list_data(data, columns, trains=False, images=images)
+    if (splits := {domain.split for domain in domains}) & {"train", "valid"}:
+        role = "test" if "test" in splits else "valid" if "valid" in splits else "train"
+        domains = [domain for domain in domains if domain.split in (role, None)]
+        caveat = "" if role == "test" else ", and fit and auto train on it"
+        notify(f"only the {role} split is scored{caveat}. To score another, pass its folder")
     model, promise = load(run).to(default_device()), promise_of(run)
     names, numbers = _class_numbers(classes, model.classes, allow_unknown)
     reading = reading.changed(bit_depth=reading.bit_depth or model._settings.bit_depth)

@@ -78,7 +78,7 @@ class _Site:
         settings = configure(method, request.settings | own, federated=True)
         self.task = FederatedTask(method, request.classes, settings, request.rounds, request.seed)
         # Checked at every message, because a node may restart with other weights.
-        self.task.backbone.check_fingerprint(request.fingerprint)
+        self.task.backbone.check_fingerprint(request.fingerprint, request.output)
         domain = read_client_folder(Path(str(config["data"])).expanduser(), request.classes)
         [self._domain], self.notes = readable([domain], request.classes, settings)
         check_splits({domain.name: len(self._domain.paths)}, HOLDOUT_FRACTION, [], 1)

@@ -17,6 +17,7 @@ class Request(BaseModel):
     classes: list[str]
     settings: dict[str, Any]
     fingerprint: str
+    output: str | None = None  # sums up the backbone's features of a fixed image
     rounds: int
     seed: int
     number: int = 0  # the client's place among the sorted names

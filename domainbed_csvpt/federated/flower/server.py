@@ -56,6 +56,7 @@ def serve(grid: Grid, path: Path) -> None:
         classes=classes,
         settings=task.settings.model_dump(),
         fingerprint=task.backbone.fingerprint,
+        output=task.backbone.output,
         rounds=task.rounds,
         seed=task.seed,
     )
