@@ -24,6 +24,7 @@ from ..errors import InputError
 from .families import inspect_vit
 from .vit import NotPromptable, ViT
 
+OUTPUT_KEY = "backbone_output"  # in a run's hparams and model.json
 _OUTPUT_TOLERANCE = 1e-3  # relative; other hardware and library versions round differently
 
 
@@ -68,7 +69,7 @@ class Backbone:
     def identity(self) -> dict[str, str]:
         """The entries that a run records to recognise this backbone later."""
         revision = {REVISION_KEY: self.revision} if self.revision else {}
-        return {FINGERPRINT_KEY: self.fingerprint, **revision}
+        return {FINGERPRINT_KEY: self.fingerprint, OUTPUT_KEY: self.output, **revision}
 
     @cached_property
     def function_digest(self) -> str:

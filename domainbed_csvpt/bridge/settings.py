@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..backbones import NAME_STARTS, Backbone, shared_backbone
+from ..backbones.backbone import OUTPUT_KEY
 from ..config import ALGORITHM_KEY, FINGERPRINT_KEY, Settings, unknown
 from ..errors import InputError
 from ..methods.base import Method
@@ -53,7 +54,8 @@ def resolve(hparams: dict[str, Any]) -> tuple[Backbone, Settings]:
     settings = configure(find_method(algorithm) if algorithm else Method, given)
     _refuse_conflicts(plain, settings, algorithm)
     backbone = shared_backbone(settings.backbone, settings.image_size)
-    backbone.check_fingerprint(plain.get(FINGERPRINT_KEY, backbone.fingerprint))
+    fingerprint = plain.get(FINGERPRINT_KEY, backbone.fingerprint)
+    backbone.check_fingerprint(fingerprint, plain.get(OUTPUT_KEY))
     settings = backbone.resolve(settings)
     used = settings.recorded() if algorithm else settings.model_dump(include=FINE_TUNING_KEYS)
     hparams.update(plain | used | backbone.identity)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from hashlib import sha256
 from typing import Any
 
+from ..backbones.backbone import OUTPUT_KEY
 from ..config import ALGORITHM_KEY, CLASSES_KEY, FINGERPRINT_KEY, HOLDOUT_FRACTION, SEARCH_KEY
 from ..methods.base import Method
 from ..methods.registry import all_methods
@@ -48,7 +49,7 @@ def conditions_of(
             )
     # A digest tells runs apart only within a group whose runs should have the same one.
     for condition, key, shared in (
-        ("backbone", identity.OUTPUT_KEY, (FINGERPRINT_KEY, "image_size")),
+        ("backbone", OUTPUT_KEY, (FINGERPRINT_KEY, "image_size")),
         (CODE, identity.CODE_KEY, ("algorithm",)),
         ("data", identity.FILES_KEY, ("dataset",)),
         ("data", identity.IMAGES_KEY, ("dataset",)),

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 from unicodedata import normalize
 
+from ..backbones.backbone import OUTPUT_KEY, outputs_match
 from ..config import CLASSES_KEY, DOMAINS_KEY, FINGERPRINT_KEY, RECORD_KEYS, REVISION_KEY
 from ..data.cache import ImageCache
 from ..data.domains import Domain
@@ -29,7 +30,6 @@ FILES_KEY = "data_digest"  # in `args`: a digest of the files' names, labels and
 IMAGES_KEY = "images_digest"  # in `args`: a digest of the files' bytes and labels
 SIZES_KEY = "validation_sizes"  # in `args`: the number of images in each domain's `out` split
 CODE_KEY = "csvpt_source"  # in `hparams`: a digest of the source code of a user's method
-OUTPUT_KEY = "backbone_output"
 NOT_SETTINGS = {*RECORD_KEYS, CODE_KEY, OUTPUT_KEY}  # the other keys of `hparams`
 
 _IDENTITY = {
@@ -104,6 +104,8 @@ def check_identity(stored: Mapping[str, Any], asked: Mapping[str, Any], folder: 
 
 def is_same(key: str, first: Any, second: Any) -> bool:
     """Return whether two values of `key` are equal, but for rounding and Unicode spelling."""
+    if key == OUTPUT_KEY:
+        return outputs_match(first, second)
     return len({normalize("NFC", json.dumps(v, ensure_ascii=False)) for v in (first, second)}) == 1
 
 
