@@ -168,7 +168,7 @@ def with_attention(**arguments):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: timm.create_model("resnet10t"), "resnet10t is no plain ViT"),
+        (lambda: timm.create_model("resnet10t"), "resnet10t is not a plain ViT"),
         (lambda: tiny_timm("eva02_tiny_patch14_224", use_post_norm=True), "eva02_tiny.*PostNorm"),
         (lambda: with_attention(gated=True), "has a gate"),
         (lambda: with_attention(attn_head_dim=8), "as wide as"),

@@ -184,7 +184,8 @@ def test_a_real_resnet_is_probed_and_exported_and_its_statistics_are_in_the_fing
     assert_close(model.features(images()), library(images()), atol=1e-4, rtol=1e-4)
     assert "agrees" in csvpt("export", tmp_path / "run", "--out", tmp_path / "model.onnx").out
     figure = "--image", data / "art/red/0.png", "--out", tmp_path / "a.png"
-    assert "resnet18 is no plain ViT" in csvpt("explain", tmp_path / "run", *figure, status=2).err
+    message = csvpt("explain", tmp_path / "run", *figure, status=2).err
+    assert "resnet18 is not a plain ViT" in message
     library.bn1.running_mean += 1
     timm.models._hub.save_for_hf(library, tmp_path / "moved", safe_serialization=True)
     assert load_backbone(f"timm:{tmp_path}/moved").fingerprint != model._backbone.fingerprint
@@ -192,6 +193,6 @@ def test_a_real_resnet_is_probed_and_exported_and_its_statistics_are_in_the_fing
 
 @pytest.mark.parametrize("algorithm", ["CSVPT", "MIRO"])
 def test_methods_that_need_a_vit_say_so_before_they_begin(algorithm, resnet, data, tmp_path):
-    with pytest.raises(InputError, match=r"ModifiedResNet is no plain ViT.*LogisticProbe"):
+    with pytest.raises(InputError, match=r"ModifiedResNet is not a plain ViT.*LogisticProbe"):
         fit(data, tmp_path / "run", algorithm=algorithm, backbone=resnet)
     assert not (tmp_path / "run").exists()

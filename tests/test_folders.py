@@ -127,6 +127,7 @@ def test_a_link_that_loops_is_refused(tmp_path):
         ("dog", "Dog"),
         ("dog", "dog "),
         ("dog", "dog."),
+        ("dog", "**dog**"),
         ("dog", "dog\x7f"),
         ("dog", "d\u043eg"),
         ("dog", "dog\u200b"),
@@ -162,6 +163,7 @@ def table(data, delimiter=",", **dialect):
         lambda data: "\ufeff" + table(data, lineterminator="\r\n"),
         lambda data: table(data, lineterminator="\r"),
         lambda data: table(data, ";", quoting=csv.QUOTE_ALL),
+        lambda data: "Birds of 2024,,\n# exported today\n\n" + table(data),
         lambda data: "sep=;\r\n" + table(data, ";") + ";;\n\n",
         lambda data: table(data, "\t").replace("/", "\\"),
         lambda data: (
@@ -188,6 +190,7 @@ def test_a_csv_as_spreadsheets_save_it_gives_what_the_folder_gives(save, tmp_pat
         (lambda text: text.replace("red,art", ",art").encode(), "line 20 has no label"),
         (lambda text: text.replace("red,art", "red, dark,art").encode(), "more cells"),
         (lambda text: text.replace("red,art", '"red,art', 1).encode(), "stray quote"),
+        (lambda text: text.replace("red,art", '"r\ned",art', 1).encode(), "line break"),
         (lambda text: text.replace("red,art", "Red,art", 1).encode(), "look alike"),
     ],
 )

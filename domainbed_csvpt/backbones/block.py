@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from .vit import BlockParts
 
 # Up to here, whole attention weights take about as much memory as the rest of a block.
-_MOST_KEYS_UNFUSED = 300
+_MAX_KEYS_UNFUSED = 300
 
 
 class FrozenLinear(nn.Module):
@@ -28,9 +28,9 @@ class FrozenLinear(nn.Module):
 
 
 class Changes(NamedTuple):
-    """What is trained inside one block's attention. By default, nothing."""
+    """The trained tensors of one block's attention: a gate and a low-rank update, if any."""
 
-    gate: Tensor | None = None  # how far the context tokens heed the prompts
+    gate: Tensor | None = None  # how much the context tokens attend to the prompts
     tokens: int = 0  # the context tokens, which come first
     down: Tensor | None = None  # [r, d]
     up: Tensor | None = None  # [3 d, r]
@@ -43,7 +43,7 @@ class Changes(NamedTuple):
 
 
 class Block(nn.Module):
-    """Takes over the layers of `parts`, which must come from a replica of the backbone."""
+    """A ViT block made of the layers of `parts`, which must come from a backbone's replica."""
 
     exact_qkv: Tensor
 
@@ -73,13 +73,13 @@ class Block(nn.Module):
         rope: Tensor | None,
         class_token_only: bool,
     ) -> Tensor:
-        """[B, T, d] -> [B, T, d], or [B, 1, d] for the class token alone.
+        """Return [B, T, d] for an input of that shape, or [B, 1, d] for the class token alone.
 
         `prompts`, [B, N, d], are attended to, but their own outputs are not computed.
         """
         q, k, v = self._project(x, prompts, changes, rope, class_token_only)
         unfused = self.trains_unfused and v.requires_grad and v.device.type == "cpu"
-        if unfused and k.shape[2] <= _MOST_KEYS_UNFUSED:
+        if unfused and k.shape[2] <= _MAX_KEYS_UNFUSED:
             mixed = (_weights(q, k, changes).to(v.dtype) @ v).transpose(1, 2).flatten(2)
         else:
             mixed = self._attend(q, k, v)
@@ -96,7 +96,7 @@ class Block(nn.Module):
     def attention(
         self, x: Tensor, prompts: Tensor | None, changes: Changes, rope: Tensor | None
     ) -> Tensor:
-        """The weights that fused attention never holds whole: [B, heads, T, T + N]."""
+        """Return the attention weights, [B, heads, T, T + N]."""
         q, k, _ = self._project(x, prompts, changes, rope, False)
         return _weights(q, k, changes)
 
@@ -108,21 +108,21 @@ class Block(nn.Module):
         rope: Tensor | None,
         class_token_only: bool,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Queries, keys and values, each [B, heads, tokens, d / heads]."""
+        """Return queries, keys and values, each [B, heads, tokens, d / heads]."""
         normed = self.norm1(x).to(self.q.weight.dtype)
         attended, width = normed, x.shape[-1]
         if prompts is not None:
             attended = torch.cat([normed, self.norm1(prompts).to(normed.dtype)], dim=1)
-        asking = normed[:, :1] if class_token_only else normed
+        querying = normed[:, :1] if class_token_only else normed
         if changes.up is None or changes.down is None:
-            q, kv = self.q(asking), self.kv(attended)
+            q, kv = self.q(querying), self.kv(attended)
         elif changes.merged:
             weight = changes.added_to(self.exact_qkv).to(normed.dtype)
-            q = F.linear(asking, weight[:width], self.q.bias)
+            q = F.linear(querying, weight[:width], self.q.bias)
             kv = F.linear(attended, weight[width:], self.kv.bias)
         else:
             low = F.linear(attended, changes.down)
-            q = self.q(asking) + F.linear(low[:, : asking.shape[1]], changes.up[:width])
+            q = self.q(querying) + F.linear(low[:, : querying.shape[1]], changes.up[:width])
             kv = self.kv(attended) + F.linear(low, changes.up[width:])
         k, v = (part.transpose(1, 2) for part in kv.unflatten(-1, (2, self.heads, -1)).unbind(2))
         q, k = self.q_norm(q.unflatten(-1, (self.heads, -1)).transpose(1, 2)), self.k_norm(k)
@@ -144,7 +144,7 @@ def _weights(q: Tensor, k: Tensor, changes: Changes) -> Tensor:
 
 
 def gated(alone: Tensor, prompted: Tensor, gate: Tensor) -> Tensor:
-    """[..., queries, any] without and with the prompts. Their own queries are not gated."""
+    """Mix attention without and with the prompts by `gate`. The prompts' own rows are not mixed."""
     context = alone.shape[-2]
     mixed = torch.lerp(alone, prompted[..., :context, :], gate.to(alone.dtype))
     if context == prompted.shape[-2]:

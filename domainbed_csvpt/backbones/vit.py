@@ -1,4 +1,4 @@
-"""What prompts and the fast block need to know of a ViT, whichever library it comes from."""
+"""A common view of the ViTs of different libraries, for prompts and for the fast block."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from ..errors import InputError
 
 
 class NotPromptable(InputError):
-    """A model that gives features, but whose blocks we can't take apart."""
+    """A model that gives features, but whose blocks can't take prompts."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class BlockParts:
     q_norm: Any = field(default_factory=nn.Identity)
     k_norm: Any = field(default_factory=nn.Identity)
     inner_norm: Any = field(default_factory=nn.Identity)  # between the heads and `projection`
-    # (queries or keys as [B, heads, tokens, d / heads], the model's rotary table) -> turned
+    # Applies the model's rotary table to queries or keys of [B, heads, tokens, d / heads].
     rotate: Callable[[Tensor, Tensor], Tensor] | None = None
 
 
@@ -54,10 +54,10 @@ class ViT(ABC):
 
     @abstractmethod
     def qkv_places(self, block: Any) -> list[tuple[nn.Module, str]]:
-        """The modules and names of the q, k and v weights: one place if joined, or else three."""
+        """Return the module and name of the q, k and v weights: one if joined, or else three."""
 
     def pooling(self, tokens: Tensor) -> Tensor:
-        """The last block's output, [T, d] -> how much the image feature reads of each token."""
+        """Return each token's weight in the image feature, from the last block's output [T, d]."""
         if self.pools_class_token:
             return torch.eye(self.tokens)[0]
         return torch.full([self.tokens], 1 / self.tokens)
@@ -65,13 +65,13 @@ class ViT(ABC):
 
 def refuse(model: Any, reason: str) -> NoReturn:
     name = getattr(model, "pretrained_cfg", {}).get("architecture", type(model).__name__)
-    raise NotPromptable(f"{name} is no plain ViT: {reason}")
+    raise NotPromptable(f"{name} is not a plain ViT: {reason}")
 
 
 def fit_rotary(table: Tensor, more: int) -> Tensor:
-    """A table of sines and cosines, [..., positions, 2 d], with rows for `more` further tokens.
+    """Add rows for `more` tokens to a table of sines and cosines, [..., positions, 2 d].
 
-    These turn by no angle, so that prompts have no position, like registers.
+    The new rows rotate by zero, so that prompts have no position, like registers.
     """
     still = table.new_zeros(*table.shape[:-2], more, table.shape[-1] // 2)
     return torch.cat([table, torch.cat([still, still + 1], dim=-1)], dim=-2)

@@ -1,4 +1,4 @@
-"""One of DomainBed's datasets -> a feed for our loop."""
+"""Turns one of DomainBed's datasets into a feed of batches for our training loop."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -33,7 +33,7 @@ def feed_for(
     device: torch.device,
     kinds: Sequence[str] = AUGMENTATIONS,
 ) -> Feed:
-    """The cached feed where it does what the dataset would, and else the dataset's own code."""
+    """Return the cached feed if it gives the same images, and else one that calls the dataset."""
     envs, size = list(dataset), dataset.input_shape[-1]
     if not all(
         is_stock_folder(env, size, augments and i not in test_envs, kinds)
@@ -44,24 +44,24 @@ def feed_for(
 
 
 def dataset_digest(dataset: Any) -> str:
-    """Tells these data from others, wherever their folder lies."""
+    """Return a digest of the dataset that stays the same when its folder moves."""
     if all(isinstance(env, ImageFolder) for env in dataset):
         return digest([domain_of(env) for env in dataset])
     return "-".join(str(len(env)) for env in dataset)
 
 
 def domain_of(env: Any) -> Domain:
-    """From `samples`, which a dataset's own code may have changed."""
+    """Return the domain of `env.samples`, which a dataset's own code may have changed."""
     paths, labels = [path for path, _ in env.samples], np.array([y for _, y in env.samples])
     if not isinstance(env, DomainImages):
         return Domain(Path(env.root).name, str(env.root), paths, labels, as_domainbed=True)
     if paths == env.domain.paths and np.array_equal(labels, env.domain.labels):
-        return env.domain  # it has its signature, which takes a look at every file
+        return env.domain  # its signature, which is slow to compute, is already cached
     return replace(env.domain, paths=paths, labels=labels)
 
 
 def keep_augmentations(env: Any, kinds: Sequence[str]) -> None:
-    """Take the others out of the domain's own transform."""
+    """Remove all but these kinds of augmentation from the domain's own transform."""
     if len(kinds) == len(AUGMENTATIONS):
         return
     if not isinstance(getattr(env, "transform", None), transforms.Compose):
@@ -83,6 +83,7 @@ def _kept(steps: Sequence[Any], kinds: Sequence[str]) -> list[Any]:
 def is_stock_folder(
     env: Any, size: int, augmented: bool, kinds: Sequence[str] = AUGMENTATIONS
 ) -> bool:
+    """Return whether `env` is an ImageFolder with DomainBed's own loader and transforms."""
     steps: list[Any] = [transforms.Resize((size, size))]
     if augmented:
         steps = [

@@ -1,4 +1,4 @@
-"""Users' own folders as DomainBed datasets: `CSVPT_DATASETS=Name=folder`, or a sweep file's."""
+"""Registers the folders in `CSVPT_DATASETS`, or in a sweep file, as DomainBed datasets."""
 
 import os
 import re
@@ -18,7 +18,7 @@ _NAME = r"\w[\w.+\u0300-\u036f-]*"
 
 
 class _DomainNames:
-    """Lists the folder only when asked, so that a missing one troubles no other dataset."""
+    """Lists the folder only when asked, so that a missing one affects no other dataset."""
 
     def __get__(self, _: object, dataset_class: Any) -> list[str]:
         folder = Path(dataset_class.csvpt_folder)
@@ -26,7 +26,7 @@ class _DomainNames:
             raise InputError(f"dataset {dataset_class.__name__}: there is no folder {folder}")
         names = sorted(set(one_spelling([domain.name for domain in subfolders(folder)]).values()))
         if len(names) < 2:
-            read_domains(folder)  # it names the path to use, if there is one
+            read_domains(folder)  # its error names the right path, if it finds one
             raise InputError(f"{folder} has one domain, and DomainBed needs another to leave out")
         return names
 
@@ -73,5 +73,5 @@ def register_dataset(name: str, folder: str) -> None:
 
 
 def folder_of(name: str) -> str | None:
-    """None for a dataset of DomainBed's own."""
+    """Return a registered dataset's folder, or None for one of DomainBed's own."""
     return getattr(vars(import_module("domainbed.datasets")).get(name), "csvpt_folder", None)

@@ -2,10 +2,10 @@
 
 from typing import Annotated
 
-from tqdm import tqdm
 from typer import Option
 
 from ..config import ROUNDS, ROUNDS_BETWEEN_CHECKPOINTS
+from ..display import progress_bar
 from .options import Assignments, Data, NewRun, assigned
 
 
@@ -46,7 +46,8 @@ def federate(
         dataset=None,
         **counts,
     )
-    with run.claimed(), tqdm(desc=algorithm, total=rounds, unit="round", delay=0.1) as bar:
+    bar = progress_bar(desc=algorithm, total=rounds, unit="round", delay=0.1, leave=True)
+    with run.claimed(), bar:
         simulation.train(run, lambda rounds_done: bar.update(rounds_done - bar.n))
         run.mark_done()
     print_summary(run)

@@ -1,1 +1,1 @@
-"""Folders -> domains, splits, the image cache and augmentation."""
+"""Reads folders and CSV files into domains, and splits, caches and augments their images."""

@@ -1,4 +1,4 @@
-"""What the paper's five datasets hold, and how a copy differs from that."""
+"""Describes the paper's five datasets, and finds how a user's copy differs from them."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -21,26 +21,26 @@ class Benchmark:
         return sizes in (self.sizes, self.other_sizes)
 
     def check_domains(self, names: Sequence[str]) -> None:
-        """DomainBed numbers the folders in sorted order, and names them by that number alone."""
+        """Raise if the names don't match in sorted order, since DomainBed goes by position."""
         expected = list(self.sizes)
         if len(names) == len(expected) and all(map(_may_be, names, expected)):
             return
         candidates = {name: [own for own in expected if _may_be(name, own)] for name in names}
         known = {name: found[0] for name, found in candidates.items() if len(found) == 1}
-        strays = [name for name in names if name not in known]
+        extra = [name for name in names if name not in known]
         lacking = [own for own in expected if own not in known.values()]
-        mends = [f"rename {name} to {own}" for name, own in known.items() if name != own]
-        if len(strays) == len(lacking) > 0:
-            mends.append(f"rename {' and '.join(strays)} to {' or '.join(lacking)}")
-        elif lacking or strays:
-            mends = [
+        fixes = [f"rename {name} to {own}" for name, own in known.items() if name != own]
+        if len(extra) == len(lacking) > 0:
+            fixes.append(f"rename {' and '.join(extra)} to {' or '.join(lacking)}")
+        elif lacking or extra:
+            fixes = [
                 f"add {' and '.join(lacking)}"
-                if len(lacking) > len(strays)
-                else f"move {' or '.join(strays)} away"
+                if len(lacking) > len(extra)
+                else f"move {' or '.join(extra)} away"
             ]
         raise InputError(
             f"{self.name}'s domains are {', '.join(expected)}, and its folder has "
-            f"{', '.join(names)}, which would be taken for them by position: {', '.join(mends)}, "
+            f"{', '.join(names)}, which would be taken for them by position: {', '.join(fixes)}, "
             "or give the folder a name of its own with CSVPT_DATASETS"
         )
 
@@ -60,7 +60,7 @@ class Benchmark:
 
 
 def _may_be(name: str, domain: str) -> bool:
-    """`art` may be art_painting, `real_world` Real World, and `L38` location_38."""
+    """Return whether a name can stand for the domain, as `art` does for art_painting."""
     short, long = (re.sub(r"[\W_]", "", text).casefold() for text in (name, domain))
     if (number := re.fullmatch(r"location(\d+)", long)) is not None:
         return re.sub(r"^\D*", "", short) == number[1]

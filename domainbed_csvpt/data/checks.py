@@ -1,4 +1,4 @@
-"""What can be wrong with a well laid out dataset: bad files, lacking classes and leaks."""
+"""Finds unreadable images, missing classes, and files that are in more than one domain."""
 
 import json
 import os
@@ -8,8 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 
-from tqdm import tqdm
-
+from ..display import progress_bar
 from ..errors import InputError
 from ..files import file_digest
 from ..hardware import usable_cores
@@ -18,33 +17,34 @@ from .decoding import PEAK, looks_shallow, open_image, refusing_truncated_files,
 from .domains import Domain
 
 _CHUNK = 1024
-_MOST_NOTES = 8
+_MAX_NOTES = 8
 
 
 def unreadable_images(domains: Sequence[Domain]) -> dict[str, str]:
-    """The cause for each, by its path. What was sound is not read again until a file changes."""
+    """Return the error for each unreadable path. Good files are skipped until a file changes."""
     cache = ImageCache.from_environment()
     causes: dict[str, str] = {}
     for domain in domains:
-        memo = cache.folder / f"csvpt-checked-2-{domain.place}.json"
-        suspects: Sequence[int] = range(len(domain.paths))
+        cache_file = cache.folder / f"csvpt-checked-2-{domain.place}.json"
+        to_check: Sequence[int] = range(len(domain.paths))
         with suppress(OSError, ValueError, KeyError):
             if cache.limit:
-                suspects = json.loads(memo.read_bytes())[domain.signature.state]
-        found, peaks = _try_reading(domain, suspects)
+                to_check = json.loads(cache_file.read_bytes())[domain.signature.state]
+        found, peaks = _try_reading(domain, to_check)
         if domain.bit_depth is None:
             _refuse_shallow(domain, peaks)
         causes |= {domain.paths[i]: cause for i, cause in found.items()}
-        if cache.limit and len(found) < len(suspects):
+        if cache.limit and len(found) < len(to_check):
             with suppress(OSError):  # it only saves time
                 cache.folder.mkdir(parents=True, exist_ok=True)
-                memo.write_text(json.dumps({domain.signature.state: list(found)}))
+                cache_file.write_text(json.dumps({domain.signature.state: list(found)}))
     return causes
 
 
 def lacking_classes(domains: Sequence[Domain], classes: Sequence[str]) -> Iterator[str]:
+    """Yield a note for each domain that has no images of some classes, or one note for many."""
     found = [(domain, lacking) for domain in domains if (lacking := domain.lacking(classes))]
-    if len(found) > _MOST_NOTES:
+    if len(found) > _MAX_NOTES:
         yield f"{len(found)} of the {len(domains)} domains have no images of some classes"
         return
     for domain, lacking in found:
@@ -52,7 +52,7 @@ def lacking_classes(domains: Sequence[Domain], classes: Sequence[str]) -> Iterat
 
 
 def files_in_two_domains(domains: Sequence[Domain]) -> list[list[str]]:
-    """Groups of files with the same bytes. Only files of the same size are read."""
+    """Return groups of files with the same bytes. Only files of the same size are read."""
     by_size = defaultdict(list)
     for domain in domains:
         for path in domain.paths:
@@ -69,7 +69,7 @@ def _spans_domains(files: Sequence[tuple[str, str]]) -> bool:
 
 
 def _refuse_shallow(domain: Domain, peaks: Mapping[str, int | None]) -> None:
-    """Where none of its 16-bit images is bright, and some folder holds no others."""
+    """Raise if all the domain's 16-bit images are dark, and some folder holds only those."""
     deep = {path: peak for path, peak in peaks.items() if peak is not None}
     if deep and looks_shallow(highest := max(deep.values())):
         mixed = {os.path.dirname(path) for path in peaks.keys() - deep.keys()}
@@ -80,13 +80,15 @@ def _refuse_shallow(domain: Domain, peaks: Mapping[str, int | None]) -> None:
 def _try_reading(
     domain: Domain, indices: Sequence[int]
 ) -> tuple[dict[int, str], dict[str, int | None]]:
-    """The causes by the images' numbers, and by their paths the peaks of the readable ones."""
+    """Return the errors by image index, and the highest value of each readable image by path."""
     causes, peaks = {}, {}
-    bar = tqdm(desc=f"Checking {domain.name}", total=len(indices), delay=3, leave=False)
+    bar = progress_bar(desc=f"Checking {domain.name}", total=len(indices))
     with refusing_truncated_files(), ThreadPoolExecutor(usable_cores()) as pool, bar:
         for start in range(0, len(indices), _CHUNK):
             chunk = indices[start : start + _CHUNK]
-            for i, found in zip(chunk, pool.map(partial(_glance, domain), chunk), strict=True):
+            for i, found in zip(
+                chunk, pool.map(partial(_error_or_peak, domain), chunk), strict=True
+            ):
                 if isinstance(found, str):
                     causes[i] = found
                 else:
@@ -95,7 +97,7 @@ def _try_reading(
     return causes, peaks
 
 
-def _glance(domain: Domain, index: int) -> str | int | None:
+def _error_or_peak(domain: Domain, index: int) -> str | int | None:
     try:
         image = open_image(domain.paths[index], domain.as_domainbed, domain.bit_depth, glance=True)
     except InputError as error:

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any, NoReturn
 from unicodedata import normalize
@@ -24,6 +25,7 @@ from .names import check_names, split_roles
 _ROLES = ("path", "label", "domain", "group")
 _SPLIT_HEADINGS = ("split", "set", "subset", "partition", "data set", "dataset", "usage", "phase")
 _DELIMITERS = ",;\t| "  # a spreadsheet uses the one of its language
+_TITLE_ROWS = 20
 _MISSING = {"", "nan", "NaN", "null", "NULL", "N/A", "n/a", "#N/A", "<NA>"}
 _LIST_OR_OBJECT = re.compile(r"""\{.*\}|\[(.*["',].*|[\d. ]*)\]|\(['"].*['"],?\)""", re.DOTALL)
 
@@ -90,6 +92,8 @@ def _apply_splits(rows: Sequence[Row]) -> set[str]:
 def _check_labels(path: Path, lines: Mapping[str, int]) -> None:
     """Refuse a label that is JSON, or several labels joined. `lines` has each one's first line."""
     for label in sorted(lines, key=lines.__getitem__):
+        if "\n" in label:
+            raise InputError(f"{path}, line {lines[label]} has a line break in its label")
         parts = [part.strip() for part in re.split("[|;,]", label)]
         if _LIST_OR_OBJECT.fullmatch(label) or (len(parts) > 1 and lines.keys() >= {*parts}):
             raise InputError(
@@ -128,7 +132,11 @@ def _rows(path: Path, columns: Mapping[str, str] | None) -> Iterator[tuple[int, 
     for delimiter in _DELIMITERS:
         reader, rows = _cells(text, delimiter)
         with suppress(csv.Error):
-            titles = next(rows, [])
+            # A title may stand above the header.
+            heads = (
+                row for row in islice(rows, _TITLE_ROWS) if needed["path"] in map(_folded, row)
+            )
+            titles = next(heads, [])
             header = [_folded(title) for title in titles]
             one_hot = [] if needed["label"] in header else needed["label"].split("+")
             wanted = {*needed.values(), *one_hot} - ({needed["label"]} if one_hot[1:] else set())

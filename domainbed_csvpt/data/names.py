@@ -76,6 +76,7 @@ def find_name(kind: str, name: str, names: Sequence[str]) -> int:
 def _appearance(name: str) -> str:
     """Return the name without the differences that a reader would overlook."""
     text = normalize("NFKD", normalize("NFKD", name).casefold()).translate(_SAME_SHAPE)
+    text = re.sub(r"\x1b\[[\d;]*m|</?[a-z]+>|&nbsp;|\*\*", "", text)  # colours, HTML and Markdown
     if not text.isprintable():
         text = "".join(c for c in text if c.isspace() or category(c) not in ("Cc", "Cf"))
     text = re.sub(r"\A(-?\d+)\.0+\Z", r"\1", text)  # a table's 1.0 is its 1

@@ -1,4 +1,4 @@
-"""DomainBed's division of each domain into `in` and `out`, index for index."""
+"""Splits each domain into `in` and `out`, with exactly the indices that DomainBed draws."""
 
 import hashlib
 from collections.abc import Mapping, Sequence

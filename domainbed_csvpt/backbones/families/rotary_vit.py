@@ -44,7 +44,7 @@ def _scale(gamma: Tensor | None) -> nn.Module:
 
 
 def _rotate(prefix: int, half: bool, x: Tensor, table: Tensor) -> Tensor:
-    """Only the patches turn. They come after `prefix` tokens, and before any prompts."""
+    """Rotate the patch tokens only. They come after `prefix` tokens, and before any prompts."""
     if x.shape[2] <= prefix:
         return x
     table = fit_rotary(table, x.shape[2] - prefix - table.shape[-2])
