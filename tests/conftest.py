@@ -26,6 +26,7 @@ settings.load_profile("seeded")
 
 torch.set_num_threads(1)  # each core has a pytest process of its own
 os.environ["PYTHONDONTWRITEBYTECODE"] = "1"  # nothing is written into DomainBed's checkout
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # onnxruntime would report to its makers
 sys.dont_write_bytecode = True
 if HAS_DOMAINBED:
     sys.path.append(str(DOMAINBED))

@@ -126,6 +126,8 @@ def install():
 
     torch.autocast = lambda device_type, *a, **k: autocast("cpu", *a, **k)
     torch.optim.Optimizer._group_tensors_by_device_and_dtype = staticmethod(grouped)
+    empty = torch.empty
+    torch.empty = lambda *a, pin_memory=False, **k: empty(*a, **k)
     Tensor.pin_memory, Tensor.is_pinned = lambda x: x, lambda x: True
     torch.accelerator.is_available = torch.cuda.is_available = lambda: state.on
     torch.accelerator.current_accelerator = lambda *_, **__: (

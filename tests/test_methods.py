@@ -109,8 +109,7 @@ def test_16_bits_stay_near_fp32_and_trained_tensors_stay_in_fp32(precision, refe
 def test_auto_takes_bf16_only_where_it_is_native(
     device, native_bf16, capability, expected, monkeypatch
 ):
-    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: native_bf16)
-    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: False)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": native_bf16}, False)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
     monkeypatch.setattr(
         torch.cuda,
@@ -161,8 +160,9 @@ def test_auto_compiles_only_a_run_known_to_be_long():
     decisions = [
         _should_compile(
             backbone,
-            Settings(batch_size=16, total_steps=steps, precision=precision),
+            Settings(batch_size=16, n_source_domains=3, total_steps=steps, precision=precision),
             torch.device("cpu"),
+            0,
         )
         for steps, precision in ((None, "bf16"), (100, "bf16"), (5001, "fp32"), (5001, "bf16"))
     ]

@@ -18,4 +18,4 @@ jobs:
         with:
           python-version: "3.11"
       # The tests that need a DomainBed checkout are skipped here, and say so.
-      - run: make test
+      - run: make test-plain test

@@ -3,6 +3,7 @@
 import io
 import logging
 import sys
+import warnings
 from typing import Annotated, Any
 
 import typer
@@ -59,6 +60,7 @@ def _top(
 
 def main() -> None:
     logging.disable(logging.ERROR)  # libraries log what they then raise, and we report that
+    warnings.filterwarnings("ignore", "Image size .* exceeds limit")  # we have our own limit
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a file's name need not be text
     try:

@@ -49,9 +49,10 @@ class CoOp(Method):
         self.optimizer = torch.optim.SGD([self.context], momentum=0.9, weight_decay=decay)
         self._class_vectors()
 
-    def losses(self, x: Tensor, y: Tensor) -> dict[str, Tensor]:
-        logits = F.normalize(self.features(x), dim=1) @ self._class_vectors().T
-        return {"loss": F.cross_entropy(logits, y)}
+    def predict(self, x: Tensor) -> Tensor:
+        if not self.training:
+            return super().predict(x)
+        return F.normalize(self.features(x), dim=1) @ self._class_vectors().T
 
     def update(self, minibatches: Minibatches, unlabeled: object = None) -> dict[str, Tensor]:
         self.optimizer.param_groups[0]["lr"] = self._learning_rate()

@@ -12,8 +12,8 @@ from .plugins import HOW_TO_ADD, imported, listed_files
 from .search import extremes
 
 _BUILT_IN_MODULES = (
-    *("csvpt", "linear_probe", "logistic_probe", "miro", "zero_shot", "csvpt_plus"),
-    *("csvpt_fast", "diprompt", "promptfl", "fedclip", "coop"),
+    *("csvpt", "linear_probe", "logistic_probe", "text_lda", "miro", "zero_shot"),
+    *("csvpt_plus", "csvpt_fast", "diprompt", "promptfl", "fedclip", "coop"),
 )
 # `fit` and sweep files take these beside the settings.
 _RESERVED = {*RECORD_KEYS, "algorithm", "checkpoint_freq", "data", "out", "seed", "steps"}

@@ -40,17 +40,19 @@ def fit(
     steps: int | None = None,
     checkpoint_freq: int = CHECKPOINT_FREQ,
     seed: int = 0,
+    images: str | os.PathLike[str] | None = None,
     **settings: Any,
 ) -> nn.Module:
     """Train on `data`, write the run folder `out`, and `load` it.
 
     `data` is a folder, `<domain>/<class>/<images>`, or a CSV file of path, label and domain.
+    `images` is the folder that such a file's paths start from, if that is not its own.
     `test_domain`, a name or a list, is scored but never trained on. Further keywords are settings,
     such as `lr`. `steps` is 5,001, or 1 for a method that takes no gradient steps. Called again
     with the same arguments, it goes on from its last checkpoint.
     """
-    length = {"steps": steps, "checkpoint_freq": checkpoint_freq}
-    fit_folder(Path(data), Path(out), settings, test_domain, algorithm, False, seed=seed, **length)
+    counts = {"steps": steps, "checkpoint_freq": checkpoint_freq, "seed": seed}
+    fit_folder(Path(data), Path(out), settings, test_domain, algorithm, False, images, **counts)
     return load(out)
 
 
@@ -62,6 +64,7 @@ def fit_folder(
     test_domain: str | Sequence[str] | None,
     algorithm: str,
     says_time: bool,
+    images: str | os.PathLike[str] | None = None,
     **counts: Any,
 ) -> RunFolder:
     """Train, and return the run folder. `counts` are steps, checkpoint_freq and seed."""
@@ -70,7 +73,7 @@ def fit_folder(
         counts["steps"] = _default_steps(kind, run)
     settings = configure(kind, as_begun(algorithm, given, run))
     tests = [test_domain] if isinstance(test_domain, str) else test_domain or ()
-    data = prepare(source, out, tests, None, **counts)
+    data = prepare(source, out, tests, images=images, **counts)
     backbone = load_backbone(settings.backbone, settings.image_size)
     settings = backbone.resolve(settings).with_steps(counts["steps"])
     kind.check(backbone, data.classes, settings)
