@@ -10,7 +10,6 @@ from PIL import Image
 from torch import Tensor
 
 from ..config import IMAGENET_MEAN, IMAGENET_STD
-from ..files import file_digest
 from .augment import CROP_AREA
 from .decoding import open_image
 from .domains import Domain
@@ -34,9 +33,14 @@ def plain_pixels(image: Image.Image, size: int) -> NDArray[np.uint8]:
 
 
 def decode(
-    path: str, size: int, domain: Domain, planes: Sequence[str] = ("plain", "large")
+    path: str,
+    size: int,
+    domain: Domain,
+    planes: Sequence[str] = ("plain", "large"),
+    content: bytes | None = None,
 ) -> NDArray[np.void]:
-    image = open_image(path, domain.as_domainbed, domain.bit_depth)
+    """Return an image as a `row_type`. `content` is the file's bytes, if they are read already."""
+    image = open_image(path, domain.as_domainbed, domain.bit_depth, content=content)
     row = np.zeros((), row_type(size))
     if "plain" in planes:
         row["plain"] = plain_pixels(image, size)
@@ -44,17 +48,6 @@ def decode(
         row["large"] = image.resize(row["large"].shape[:2], Image.Resampling.LANCZOS)
     row["extent"] = image.size
     return row
-
-
-def decode_with_digest(
-    path: str, size: int, domain: Domain, planes: Sequence[str]
-) -> tuple[NDArray[np.void], bytes]:
-    """Return a decoded image, and the SHA-256 of the very bytes that were decoded."""
-    digest = file_digest(path)
-    while True:
-        row = decode(path, size, domain, planes)
-        if digest == (digest := file_digest(path)):
-            return row, digest
 
 
 def to_floats(pixels: Tensor) -> Tensor:

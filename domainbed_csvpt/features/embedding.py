@@ -2,11 +2,12 @@
 
 import hashlib
 import math
+import os
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,12 +19,11 @@ from ..config import EVAL_BATCH_SIZE, Settings
 from ..data.cache import ImageCache
 from ..data.domains import Domain
 from ..data.feeds import prefetched
-from ..data.images import decode_with_digest, normalise, to_floats
+from ..data.images import decode, normalise, to_floats
 from ..data.splits import Indices
 from ..data.store import Rows, RowStore
 from ..display import progress_bar
-from ..errors import RunError
-from ..files import file_digest
+from ..errors import InputError, RunError
 from ..hardware import default_device, resolve_precision
 from ..model.classifier import Classifier, TunedClassifier
 from ..model.encoder import Encoder
@@ -38,7 +38,7 @@ class Item(NamedTuple):
     domain: Domain
     image: int
     view: int = 0  # 0 is the plain image, and the others are augmented
-    digest: bytes | None = None  # of the file, if it is known already
+    digest: bytes = b""  # of the file, if it is known already
 
 
 class Fetched(NamedTuple):
@@ -121,17 +121,22 @@ class Embedder:
         """Return the key of a row: the file's content, and how the file is turned into pixels."""
         view = (item.view, *self._augmentations) if item.view else ()
         facts = item.domain.as_domainbed, item.domain.bit_depth, view
-        digest = item.digest or file_digest(item.domain.paths[item.image])
-        return hashlib.sha256(digest + ascii(facts).encode()).digest()
+        return hashlib.sha256(item.digest + ascii(facts).encode()).digest()
 
     def fetch(self, item: Item) -> Fetched:
         """Read the item's row from the store, or else decode its file. Threads may call it."""
-        with suppress(OSError):  # decoding names the cause
-            if (row := self.store.read(self.key(item))) is not None:
-                return Fetched(item, row)
+        if item.digest and (row := self.store.read(self.key(item))) is not None:
+            return Fetched(item, row)
+        # The bytes are read once, so that a row's key is that of what was decoded.
         path, plane = item.domain.paths[item.image], "large" if item.view else "plain"
-        decoded, digest = decode_with_digest(path, self.backbone.image_size, item.domain, [plane])
-        return Fetched(item._replace(digest=digest), None, decoded)
+        if not os.path.isfile(path):
+            raise InputError(f"can't read the image {path} (it is missing, or no regular file)")
+        content = Path(path).read_bytes()
+        item = item._replace(digest=hashlib.sha256(content).digest())
+        if (row := self.store.read(self.key(item))) is not None:
+            return Fetched(item, row)
+        size = self.backbone.image_size
+        return Fetched(item, None, decode(path, size, item.domain, [plane], content))
 
     @torch.no_grad()
     def compute(self, images: Sequence[Fetched]) -> Rows:
@@ -160,6 +165,16 @@ def embed(
 ) -> FeatureSet:
     """Return the features of `images`, or of all images. See `Embedder` for repeated calls."""
     return Embedder(source, settings).embed(domains, images)
+
+
+def group_numbers(domains: Sequence[Domain], features: FeatureSet) -> Indices:
+    """Return a number for each embedded image, shared by the images of a group and by copies."""
+    images = zip(features.domains, features.paths, strict=True)
+    names = [domains[number].groups.get(path, "") for number, path in images]
+    rows = features.x.unique(dim=0, return_inverse=True)[1].numpy()
+    return np.where(
+        np.array(names) == "", rows, len(rows) + np.unique(names, return_inverse=True)[1]
+    )
 
 
 @torch.no_grad()

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -31,15 +32,10 @@ def fit_logistic(features: FeatureSet, n_classes: int, strength: float | None = 
 
     Without `strength`, cross-validation chooses the L2 penalty and the temperature.
     """
-
-    def fit(part: FeatureSet, strengths: Sequence[float]) -> list[Head]:
-        weights = torch.from_numpy(balanced_weights(part.y.numpy()))
-        path = solutions(part.unit, part.y, weights / weights.sum(), n_classes, strengths)
-        return [Head.of(weight, bias) for weight, bias in path]
-
-    if strength is not None:
-        return fit(features, [strength])[0]
-    return _cross_validated(features, fit, STRENGTHS, DEFAULT_STRENGTH)
+    fit, factor = partial(_logistic_heads, n_classes), 1.0
+    if strength is None:
+        strength, factor = _cross_validate(features, fit, STRENGTHS, DEFAULT_STRENGTH)
+    return fit(features, [strength])[0].with_temperature(factor)
 
 
 def fit_text_lda(
@@ -49,19 +45,32 @@ def fit_text_lda(
 
     `weight` is the text's share. Without it, cross-validation chooses it and the temperature.
     """
+    fit, factor = partial(_text_lda_heads, n_classes, text), 1.0
+    if weight is None:
+        weight, factor = _cross_validate(features, fit, TEXT_WEIGHTS, DEFAULT_TEXT_WEIGHT)
+    return fit(features, [weight])[0].with_temperature(factor * UNIT_SPREAD_TEMPERATURE)
 
-    def fit(part: FeatureSet, weights: Sequence[float]) -> list[Head]:
-        x = part.unit
-        means, counts, covariance = class_moments(x, part.y, n_classes)
-        image_head = discriminant(means, counts, shrunk(covariance, counts))
-        text_head = image_head if text is None else fit_text(text, 1)
-        return [mixed(x, image_head, text_head, share) for share in weights]
 
-    if weight is not None:
-        return fit(features, [weight])[0]
-    if text is None:
-        return _cross_validated(features, fit, [0.0], 0.0)
-    return _cross_validated(features, fit, TEXT_WEIGHTS, DEFAULT_TEXT_WEIGHT)
+def text_weight(features: FeatureSet, n_classes: int, text: Tensor | None) -> float:
+    """Return the text's share that `fit_text_lda` would choose."""
+    fit = partial(_text_lda_heads, n_classes, text)
+    return _cross_validate(features, fit, TEXT_WEIGHTS, DEFAULT_TEXT_WEIGHT)[0]
+
+
+def _logistic_heads(n_classes: int, features: FeatureSet, strengths: Sequence[float]) -> list[Head]:
+    weights = torch.from_numpy(balanced_weights(features.y.numpy()))
+    path = solutions(features.unit, features.y, weights / weights.sum(), n_classes, strengths)
+    return [Head.of(weight, bias) for weight, bias in path]
+
+
+def _text_lda_heads(
+    n_classes: int, text: Tensor | None, features: FeatureSet, weights: Sequence[float]
+) -> list[Head]:
+    x = features.unit
+    means, counts, covariance = class_moments(x, features.y, n_classes)
+    image_head = _discriminant(means, counts, shrunk(covariance, counts))
+    text_head = image_head if text is None else fit_text(text, 1)
+    return [mixed(x, image_head, text_head, weight) for weight in weights]
 
 
 def class_moments(x: Tensor, y: Tensor, n_classes: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -82,7 +91,7 @@ def shrunk(covariance: Tensor, counts: Tensor) -> Tensor:
     return (1 - share) * covariance + share * variance * torch.eye(width)
 
 
-def discriminant(means: Tensor, counts: Tensor, covariance: Tensor) -> Head:
+def _discriminant(means: Tensor, counts: Tensor, covariance: Tensor) -> Head:
     """Return the linear discriminant. A class with no images gets the others' mean logit."""
     weight = torch.linalg.solve(covariance.double(), means.double().T).T
     bias, seen = -(weight * means).sum(1) / 2, counts > 0
@@ -123,15 +132,18 @@ def fit_temperature(logits: Tensor, labels: Tensor) -> float:
     return math.exp(minimize_scalar(loss, bounds=(-7, 7), options={"xatol": 1e-2}).x)
 
 
-def _cross_validated(
+def _cross_validate(
     features: FeatureSet,
     fit: Callable[[FeatureSet, Sequence[float]], list[Head]],
     candidates: Sequence[float],
     default: float,
-) -> Head:
-    """Fit with `default`, unless a candidate has a clearly lower log loss, and in every fold."""
+) -> tuple[float, float]:
+    """Return the chosen candidate, and the factor that calibrates its temperature.
+
+    It is `default`, unless another has a lower log loss in every fold, and clearly so over all.
+    """
     if not (masks := held_out_masks(features)):
-        return fit(features, [default])[0]
+        return default, 1.0
     y, by_fold, labels = features.y, [], []
     for mask in masks:
         scored = mask & np.isin(y, y[~mask])
@@ -148,5 +160,4 @@ def _cross_validated(
         is_clear &= fold.sum(1) > 0
     if is_clear.any():
         chosen = int((gains.sum(1) * is_clear).argmax())
-    head = fit(features, [candidates[chosen]])[0]
-    return head.with_temperature(float(head.temperature) * temperatures[chosen])
+    return candidates[chosen], temperatures[chosen]

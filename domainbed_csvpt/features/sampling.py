@@ -18,7 +18,7 @@ def even_order(labels: Indices, domains: Indices, seed: int = 0) -> Indices:
     """Shuffle the images so that every prefix is even over classes, and in each over domains."""
     order = np.random.default_rng(seed).permutation(len(labels))
     for kinds in (labels * (domains.max(initial=0) + 1) + domains, labels):
-        order = order[np.argsort(_occurrences(kinds[order]), kind="stable")]
+        order = order[np.argsort(occurrences(kinds[order]), kind="stable")]
     return order
 
 
@@ -39,7 +39,7 @@ def held_out_masks(features: FeatureSet) -> list[NDArray[np.bool_]]:
     return [mask for mask in masks if np.isin(labels[mask], labels[~mask]).any()]
 
 
-def _occurrences(values: Indices) -> Indices:
+def occurrences(values: Indices) -> Indices:
     """Return, for each value, how many equal values come before it."""
     order = np.argsort(values, kind="stable")
     counts = np.empty_like(order)

@@ -1,6 +1,7 @@
 """What a run keeps of its training features, for `check`, `adapt` and unfamiliar images."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -13,30 +14,47 @@ from .sets import FeatureSet
 
 SAMPLE_SIZE = 2000
 FLAGGED_SHARE = 0.05  # of the training domains' own images
+SITE = -1  # the domain number of the site that a model was adapted to
 _NEIGHBOURS = 3
 
 
 @dataclass(frozen=True)
 class Statistics:
-    """All are of features scaled to unit length."""
+    """Summarises the training images' features, which are scaled to unit length."""
 
     means: Tensor  # [classes, features]
     counts: Tensor  # [classes]
     covariance: Tensor  # [features, features], pooled within the classes
     sample: FeatureSet
     text: Tensor | None  # [classes, features]: the class names' embeddings
+    calibrated: bool = False  # the model's temperature was fitted on domains that it never saw
 
     @classmethod
-    def of(cls, features: FeatureSet, n_classes: int, text: Tensor | None = None) -> "Statistics":
+    def of(
+        cls,
+        features: FeatureSet,
+        n_classes: int,
+        text: Tensor | None = None,
+        calibrated: bool = False,
+    ) -> "Statistics":
         groups = np.arange(len(features)) if features.groups is None else features.groups
         features = replace(features, x=features.unit, groups=groups, paths=())
         sample = features[even_order(features.y.numpy(), features.domains)[:SAMPLE_SIZE]]
         sample = replace(sample, x=sample.x.half().float())  # as it is stored
-        return cls(*class_moments(features.x, features.y, n_classes), sample, text)
+        return cls(*class_moments(features.x, features.y, n_classes), sample, text, calibrated)
+
+    @property
+    def sources(self) -> FeatureSet:
+        """The sample's training images, without those of a site."""
+        return self.sample[self.sample.domains != SITE]
+
+    @cached_property
+    def unfamiliarity(self) -> "Unfamiliarity":
+        return Unfamiliarity(self.sample)
 
     def tensors(self) -> dict[str, Tensor]:
         tensors = {"means": self.means, "counts": self.counts, "covariance": self.covariance}
-        tensors["sample"] = self.sample.x.half()
+        tensors |= {"sample": self.sample.x.half(), "calibrated": torch.tensor(self.calibrated)}
         for name in ("labels", "domains", "groups"):
             tensors[f"sample_{name}"] = torch.tensor(getattr(self.sample, name))
         return tensors if self.text is None else tensors | {"text": self.text.contiguous()}
@@ -46,25 +64,34 @@ class Statistics:
         columns = [tensors[f"sample_{name}"].numpy() for name in ("labels", "domains", "groups")]
         sample = FeatureSet(tensors["sample"].float(), columns[0], columns[1], columns[2])
         moments = tensors["means"], tensors["counts"], tensors["covariance"]
-        return cls(*moments, sample, tensors.get("text"))
+        return cls(*moments, sample, tensors.get("text"), bool(tensors["calibrated"]))
 
 
 class Unfamiliarity(nn.Module):
-    """Scores features by their distance from the training images. Above 1 is unfamiliar."""
+    """Scores features by their cosine distance from the sample. Above 1 is unfamiliar.
+
+    The scale is set on the site's images if the sample has any, and else on all of its images.
+    """
 
     threshold = 1.0
     sample: Tensor
 
-    def __init__(self, statistics: Statistics) -> None:
+    def __init__(self, sample: FeatureSet) -> None:
         super().__init__()
-        sample = statistics.sample
         self.register_buffer("sample", sample.x)
-        self.neighbours = min(_NEIGHBOURS, len(sample) - 1)
-        cosines = (sample.x @ sample.x.T).fill_diagonal_(-1)
-        self.scale = max(float(self._distance(cosines).quantile(1 - FLAGGED_SHARE)), 1e-6)
+        own = sample.domains == SITE if SITE in sample.domains else np.ones(len(sample), bool)
+        # An image is not compared with its own group, such as its copies, if enough others remain.
+        groups = np.arange(len(sample)) if sample.groups is None else sample.groups
+        if (groups[own, None] != groups).sum(1).min() <= _NEIGHBOURS:
+            groups = np.arange(len(sample))
+        is_same = torch.from_numpy(groups[own, None] == groups)
+        self.neighbours = min(_NEIGHBOURS + 1, len(sample) - 1)
+        distances = self._distance((sample.x[own] @ sample.x.T).masked_fill_(is_same, -1))
+        self.scale = max(float(distances.quantile(1 - FLAGGED_SHARE, interpolation="higher")), 1e-6)
 
     def forward(self, features: Tensor) -> Tensor:
         return self._distance(F.normalize(features, dim=1) @ self.sample.T) / self.scale
 
     def _distance(self, cosines: Tensor) -> Tensor:
-        return 1 - cosines.topk(self.neighbours, dim=1).values.mean(1)
+        # The nearest image is skipped, because it may be the scored image itself.
+        return 1 - cosines.topk(self.neighbours, dim=1).values[:, -_NEIGHBOURS:].mean(1)

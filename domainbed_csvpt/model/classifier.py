@@ -1,4 +1,4 @@
-"""Backbone + prompts + head."""
+"""The model that runs store: a frozen backbone, its prompts and a head."""
 
 import copy
 import os
@@ -26,7 +26,13 @@ class Origin(Protocol):
 
     def save(self, model: "Classifier", folder: Path) -> None: ...
 
-    def unfamiliarity(self, model: "Classifier") -> Any: ...
+    def embed(self, model: "Classifier", images: Any) -> Tensor: ...
+
+    def check(self, model: "Classifier", images: Any) -> dict[str, Any]: ...
+
+    def adapt(
+        self, model: "Classifier", unlabelled: Any, labelled: Any, add_classes: bool
+    ) -> "Classifier": ...
 
 
 class Classifier(nn.Module):
@@ -38,6 +44,7 @@ class Classifier(nn.Module):
 
     _origin: Origin | None = None
     _statistics: Any = None  # of the training features, or the reason why there are none
+    _adaptation: dict[str, Any] | None = None  # what `adapt` did
     _has_new_head = False  # `with_head` replaced the head that its method makes
 
     def __init__(
@@ -60,16 +67,35 @@ class Classifier(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         return self.head(self.features(images))
 
-    def classify(self, images: Any, *, min_confidence: float = 0.0) -> list[dict[str, Any]]:
-        """Each image's `path`, `label` and `probabilities`, as `csvpt predict --json` has them.
+    def classify(
+        self, images: Any, *, min_confidence: float = 0.0, reject_unfamiliar: bool = False
+    ) -> list[dict[str, Any]]:
+        """Return each image's label and probabilities, as `csvpt predict --json` prints them.
 
         `images` is one or a list of: files, folders, Pillow images, and arrays of [height, width,
-        channels]. Below `min_confidence`, the label is None.
+        channels]. The label is None below `min_confidence`, and for a rejected unfamiliar image.
         """
-        return classify(self, images, min_confidence)
+        return classify(self, images, min_confidence, reject_unfamiliar)
+
+    def embed(self, images: Any) -> Tensor:
+        """Return the features of `images`, as for `classify`: [images, features], on the CPU."""
+        return self._require_origin().embed(self, images)
+
+    def check(self, images: Any) -> dict[str, Any]:
+        """Estimate how well the model does on unlabelled `images`, as `csvpt check --json` does."""
+        return self._require_origin().check(self, images)
+
+    def adapt(
+        self, unlabelled: Any = None, labelled: Any = None, add_classes: bool = False
+    ) -> "Classifier":
+        """Return a new model for the site of these images, as `csvpt adapt` does.
+
+        `unlabelled` is as for `classify`. `labelled` is a folder of class folders, or a CSV file.
+        """
+        return self._require_origin().adapt(self, unlabelled, labelled, add_classes)
 
     def features(self, images: Tensor) -> Tensor:
-        """The backbone's image feature, under the prompts."""
+        """Return the backbone's image features, computed with the prompts."""
         if images.ndim != 4 or images.shape[1] != 3 or not images.is_floating_point():
             raise InputError(
                 "images must be floats of shape [batch, 3, height, width], "
@@ -85,6 +111,7 @@ class Classifier(nn.Module):
         shared = {id(part): part for part in (self._backbone, self._statistics)}
         model = copy.deepcopy(self, shared)
         model.head, model.classes, model._has_new_head = head, list(classes), True
+        model._adaptation = None
         if model.classes != self.classes:
             model._statistics = None
         return model
@@ -95,7 +122,14 @@ class Classifier(nn.Module):
 
     def _unfamiliarity(self) -> Any:
         """Return the module that scores how unlike the training images an image is."""
-        return self._require_origin().unfamiliarity(self)
+        return self._require_statistics().unfamiliarity.to(next(self.parameters()).device)
+
+    def _require_statistics(self) -> Any:
+        if self._statistics is None or isinstance(self._statistics, str):
+            raise InputError(
+                self._statistics or "the model has no statistics of its training images"
+            )
+        return self._statistics
 
     def _require_origin(self) -> Origin:
         if self._origin is None:
@@ -108,11 +142,11 @@ class Classifier(nn.Module):
         return features, self.head(features)
 
     def _trained_backbone(self) -> Backbone:
-        """The backbone that the prompts and the head work with."""
+        """Return the backbone that the prompts and the head work with."""
         return self._backbone
 
     def _merged(self) -> "Classifier":
-        """The same function, with any low-rank updates added into a backbone of its own."""
+        """Return an equivalent model whose low-rank updates are added into its own backbone."""
         if self.attention is None or self.attention.up is None:
             return self
         backbone = replace(self._backbone, model=self._backbone.replica())
@@ -123,7 +157,7 @@ class Classifier(nn.Module):
         return merged
 
     def encode(self, images: Tensor) -> Tensor:
-        """`features`, of images or of the first trained block's input."""
+        """Return the features of images, or of the stored input of the first trained block."""
         like, encoder = next(self.parameters()), self._encoder
         if encoder is None or (encoder.device, encoder.dtype) != (like.device, like.dtype):
             with torch.inference_mode(False):  # it may be used for training later

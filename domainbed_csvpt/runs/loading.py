@@ -1,4 +1,4 @@
-"""A run folder, or stock `train`'s `model.pkl` -> a model."""
+"""Loads the model of a run folder, or of stock `train`'s `model.pkl`."""
 
 import os
 from pathlib import Path
@@ -32,7 +32,7 @@ from .folder import (
     check_format,
     read_torch_file,
 )
-from .saving import RunOrigin, read_statistics
+from .saving import RunOrigin, read_adaptation, read_statistics
 
 
 class _Versioned(BaseModel):
@@ -51,7 +51,7 @@ class _Description(BaseModel):
 
 
 def load(run: str | os.PathLike[str]) -> Classifier:
-    """The model of a run folder or of a `model.pkl`, on the CPU, in eval mode.
+    """Return the model of a run folder or of a `model.pkl`, on the CPU, in eval mode.
 
     It takes RGB images normalised with ImageNet's mean and deviation, as DomainBed's are, and
     gives a logit for each name in `.classes`. `.image_size` is the side that it was trained at.
@@ -60,12 +60,12 @@ def load(run: str | os.PathLike[str]) -> Classifier:
 
 
 def load_named(run: Path, **changes: Any) -> tuple[str, Classifier]:
-    """The algorithm's name and the model, with `changes` to its settings."""
+    """Return the algorithm's name and the model, with `changes` to its settings."""
     description, tensors, source = _read(run)
     if (method := all_methods().get(description.algorithm)) is None:
         raise InputError(f"{source} needs the method {description.algorithm}: {HOW_TO_ADD}")
     known = {k: v for k, v in description.hparams.items() if k in method.Settings.model_fields}
-    # Prediction's length is unknown, so it is not compiled.
+    # It is not compiled, because it may be used for too few images to repay that.
     settings = configure(method, known | {"compile": False} | changes)
     if description.holds_backbone:
         held = (source.parent / BACKBONE).absolute()
@@ -93,6 +93,7 @@ def load_named(run: Path, **changes: Any) -> tuple[str, Classifier]:
     held_backbone = source.parent / BACKBONE if description.holds_backbone else None
     model._origin = RunOrigin(description.algorithm, held_backbone and held_backbone.absolute())
     model._statistics = read_statistics(source.parent, model)
+    model._adaptation = read_adaptation(source.parent)
     return description.algorithm, model.eval()
 
 

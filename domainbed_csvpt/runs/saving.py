@@ -1,7 +1,9 @@
 """Writes a model, and the statistics of its training features, into a run folder."""
 
 import hashlib
+import json
 import shutil
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -11,14 +13,21 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
+from ..data.reading import list_data
 from ..errors import InputError
-from ..features.statistics import Statistics, Unfamiliarity
-from ..files import write_whole
+from ..features.statistics import Statistics
+from ..files import write_json, write_whole
 from ..model.classifier import Classifier
+from ..model.predicting import listed
 from .folder import BACKBONE, RunFolder
+from .promises import ADAPT
+from .sites import adapt_model, check_images, embed_images
 
 STATISTICS = "statistics.safetensors"
-_HOW_TO_GET = "train the model again with csvpt auto or csvpt fit, which write it"
+_HOW_TO_GET = (
+    "run its csvpt fit command again, which only adds that file, or train a model on labelled "
+    "images with csvpt auto"
+)
 
 
 @dataclass(frozen=True)
@@ -41,8 +50,17 @@ class RunOrigin:
                 folder.rmdir()
             run.path.rename(folder)
 
-    def unfamiliarity(self, model: Classifier) -> Unfamiliarity:
-        return Unfamiliarity(statistics_of(model)).to(next(model.parameters()).device)
+    def embed(self, model: Classifier, images: Any) -> Tensor:
+        return embed_images(model, list(listed(images))).x
+
+    def check(self, model: Classifier, images: Any) -> dict[str, Any]:
+        return check_images(model, images, model._settings)
+
+    def adapt(
+        self, model: Classifier, unlabelled: Any, labelled: Any, add_classes: bool
+    ) -> Classifier:
+        data = None if labelled is None else list_data(Path(labelled), {}, trains=False)
+        return adapt_model(model, unlabelled, data, add_classes, model._settings)
 
 
 def check_new_folder(folder: Path) -> None:
@@ -63,7 +81,8 @@ def write_model(
     With `holds_backbone`, the caller puts the backbone into the folder.
     """
     settings, backbone = model._settings, model._backbone
-    name = f"{backbone.name.partition(':')[0]}:{BACKBONE}" if holds_backbone else backbone.name
+    source = backbone.pinned_name.partition(":")[0]
+    name = f"{source}:{BACKBONE}" if holds_backbone else backbone.name
     hparams = settings.changed(backbone=name, image_size=backbone.image_size).recorded()
     description: dict[str, Any] = {"algorithm": algorithm, "classes": model.classes}
     description |= {"hparams": hparams, **backbone.identity}
@@ -71,6 +90,8 @@ def write_model(
     description |= {key: True for key, is_set in flags.items() if is_set}
     if isinstance(statistics := statistics or model._statistics, Statistics):
         write_statistics(run.path, model, statistics)
+    if model._adaptation:
+        write_json(run.path / ADAPT, model._adaptation)
     tensors = {key: value.cpu().contiguous() for key, value in model.state_dict().items()}
     run.write_model(tensors, description)
 
@@ -94,11 +115,10 @@ def read_statistics(folder: Path, model: Classifier) -> Statistics | str:
     return f"{path} is damaged, or belongs to another model: restore it, or {_HOW_TO_GET}"
 
 
-def statistics_of(model: Classifier) -> Statistics:
-    """Return the statistics of a loaded model, or raise why it has none."""
-    if not isinstance(model._statistics, Statistics):
-        raise InputError(model._statistics or f"the model has no {STATISTICS}: {_HOW_TO_GET}")
-    return model._statistics
+def read_adaptation(folder: Path) -> dict[str, Any] | None:
+    with suppress(OSError, ValueError):  # prediction does not need it
+        return json.loads((folder / ADAPT).read_bytes())
+    return None
 
 
 def _checksum(tensors: dict[str, Tensor], model: Classifier) -> str:

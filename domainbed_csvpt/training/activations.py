@@ -133,7 +133,7 @@ class Activations(Embedder):
             return super()._pixels(images)
         views = []
         for item, _, decoded in images:
-            random = np.random.default_rng((item.view, *(item.digest or b"")))
+            random = np.random.default_rng((item.view, *item.digest))
             draws = augment.draw(random, decoded["extent"][None], self._augmentations)
             draws = augment.Draws(*(draw.to(self.device) for draw in draws))
             pixels = to_floats(torch.from_numpy(decoded["large"][None]).to(self.device))

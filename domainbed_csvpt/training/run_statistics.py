@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..data.domains import Domain
 from ..errors import InputError
-from ..features.embedding import embed
+from ..features.embedding import embed, group_numbers
 from ..features.sampling import even_order
 from ..features.statistics import SAMPLE_SIZE, Statistics
 from ..hardware import default_device
@@ -27,9 +27,7 @@ def add_statistics(run: Path, domains: Sequence[Domain], test_domains: Collectio
     domain_ids = np.repeat(range(len(sources)), [len(domain.paths) for domain in sources])
     labels = np.concatenate([domain.labels for domain in sources])
     features = embed(model, sources, np.sort(even_order(labels, domain_ids)[:SAMPLE_SIZE]))
-    owners = zip(features.domains, features.paths, strict=True)
-    names = [sources[domain].groups.get(path, path) for domain, path in owners]
-    features = replace(features, groups=np.unique(names, return_inverse=True)[1])
+    features = replace(features, groups=group_numbers(sources, features))
     write_statistics(run, model, Statistics.of(features, len(model.classes), _names(model)))
 
 

@@ -1,0 +1,114 @@
+"""Estimates from unlabelled features how well a model does at a new site."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from scipy import stats
+from scipy.optimize import minimize_scalar
+from torch import Tensor
+
+from .heads import class_moments, fit_text_lda, text_weight
+from .sampling import held_out_masks
+from .sets import FeatureSet
+from .statistics import Statistics
+
+_COVERAGE = 0.8  # of the range
+_DRIFT = 0.05  # the least squared shift that counts, as a share of the variance around the means
+_FAR_SHARE = 0.5  # of unfamiliar images, above which the estimate is not trusted
+_TO_LABEL, _LEAST_SURE = 10, 1000
+
+
+def check(statistics: Statistics, site: FeatureSet, logits: Tensor) -> dict[str, Any]:
+    """Return the findings of `csvpt check` for the site's features and the model's logits."""
+    reference, errors = _reference_probabilities(statistics, site)
+    probabilities = logits.softmax(1) if statistics.calibrated else reference
+    confidence = probabilities.gather(1, logits.argmax(1, keepdim=True))[:, 0]
+    estimate = float(confidence.mean())
+    scores = statistics.unfamiliarity.cpu()(site.x)
+    unfamiliar_share = float((scores > statistics.unfamiliarity.threshold).float().mean())
+    drifted = unfamiliar_share > _FAR_SHARE or has_drifted(statistics.sample, site)
+    # It can be as wrong as it was on the folds, or by chance, and on unfamiliar images by more.
+    chance = max(estimate * (1 - estimate), 1 / len(site)) / len(site)
+    variance = (np.mean(np.square(errors)) if errors else 1 / 12) + chance
+    margin = stats.t.ppf((1 + _COVERAGE) / 2, max(len(errors), 1)) * math.sqrt(variance)
+    below = math.hypot(margin, estimate * unfamiliar_share / 2) if drifted else margin
+    has_domains = len(np.unique(statistics.sources.domains)) > 1
+    return {
+        "expected_accuracy": estimate,
+        "expected_range": [max(estimate - below, 0.0), min(estimate + float(margin), 1.0)],
+        "trusted": bool(errors) and unfamiliar_share <= _FAR_SHARE and (has_domains or not drifted),
+        "drifted": drifted,
+        "unfamiliar_share": unfamiliar_share,
+        "to_label": [site.paths[i] for i in _worth_labelling(site.unit, confidence)],
+    }
+
+
+def has_drifted(known: FeatureSet, site: FeatureSet) -> bool:
+    """Return whether the site's images are shifted, all in one direction, from the known ones.
+
+    Each image is compared with the nearest mean of a class in a domain. So a site is not drifted
+    merely because it has few of the classes, or is like only one of the domains.
+    """
+    cells = np.unique(np.c_[known.domains, known.y], axis=0, return_inverse=True)[1].ravel()
+    means, counts, _ = class_moments(known.unit, torch.from_numpy(cells), int(cells.max()) + 1)
+    nearest = torch.cdist(site.unit, means).argmin(1)
+    residuals = site.unit - means[nearest]
+    shares = nearest.bincount(minlength=len(means)) / len(site)
+    by_chance = 1 / len(site) + (shares.square() / counts).sum()
+    shift, variance = residuals.mean(0).square().sum(), residuals.square().sum(1).mean()
+    return bool(shift > (_DRIFT + 2 * by_chance) * variance)
+
+
+def matching_temperature(logits: Tensor, labels: Tensor) -> float:
+    """Return the temperature at which the mean confidence equals the accuracy."""
+    accuracy = (int((logits.argmax(1) == labels).sum()) + 1) / (len(labels) + 2)
+    grid = torch.logspace(-3, 3, 25)  # far from the answer the confidence is flat, so bracket it
+
+    def gap(temperature: float) -> float:
+        return abs(float((logits / temperature).softmax(1).amax(1).mean()) - accuracy)
+
+    start = min(grid.tolist(), key=gap)
+    return float(minimize_scalar(gap, bounds=(start / 2, start * 2)).x)
+
+
+def _reference_probabilities(
+    statistics: Statistics, site: FeatureSet
+) -> tuple[Tensor, list[float]]:
+    """Return a calibrated TextLDA's probabilities at the site, and its estimate's error by fold.
+
+    It stands in for the model, which can't be trained again with each source domain left out.
+    """
+    sources, n_classes = statistics.sources, len(statistics.means)
+    weight = text_weight(sources, n_classes, statistics.text)
+    head = fit_text_lda(sources, n_classes, statistics.text, weight)
+    folds = [
+        (fit_text_lda(sources[~mask], n_classes, statistics.text, weight)(held.x), held.y)
+        for mask in held_out_masks(sources)
+        for held in [sources[mask & np.isin(sources.y, sources.y[~mask])]]
+    ]
+    if not folds:
+        return head(site.x).softmax(1), []
+    temperature = matching_temperature(*map(torch.cat, zip(*folds, strict=True)))
+    # The temperature was fitted to these folds, which makes their errors look smaller.
+    correction = len(folds) / max(len(folds) - 1, 1)
+    errors = [
+        correction
+        * float(((x / temperature).softmax(1).amax(1) - (x.argmax(1) == y).float()).mean())
+        for x, y in folds
+    ]
+    return (head(site.x) / temperature).softmax(1), errors
+
+
+def _worth_labelling(x: Tensor, confidence: Tensor) -> list[int]:
+    """Choose images greedily, each to be near the uncertain images that the others are not near."""
+    candidates = confidence.argsort(stable=True)[:_LEAST_SURE]
+    distances, weights = torch.cdist(x[candidates], x[candidates]), 1.001 - confidence[candidates]
+    nearest, chosen = torch.full([len(candidates)], 2.0), list[int]()
+    for _ in range(min(_TO_LABEL, len(candidates))):
+        costs = torch.minimum(distances, nearest) @ weights
+        costs[chosen] = torch.inf
+        chosen.append(int(costs.argmin()))
+        nearest = torch.minimum(nearest, distances[chosen[-1]])
+    return candidates[chosen].tolist()
