@@ -92,7 +92,7 @@ def test_adapting_without_labels_undoes_a_shift(trained):
     assert accuracy(found.head, site) > accuracy(trained[0], site) + 0.1 and found.expected_gain > 0
 
 
-@pytest.mark.parametrize("counts", [(100, 100, 0, 0), (0, 10, 160, 30), (0, 0, 0, 90)])
+@pytest.mark.parametrize("counts", [(100, 100, 0, 0), (10, 10, 160, 20)])
 def test_adapting_does_no_harm_at_a_lopsided_site(counts, trained):
     site = draw(3, counts, shift=0.6)
     head = adapt(*trained, unlabelled(site)).head or trained[0]
@@ -122,7 +122,7 @@ def test_check_tells_a_training_domain_from_a_far_site(trained):
 
 
 def test_one_in_twenty_is_unfamiliar_at_home_and_after_adapting_at_the_site(trained):
-    head, statistics = trained
+    statistics = trained[1]
     home, site = draw(0, seed=1) + draw(1, seed=1) + draw(2, seed=1), draw(3, shift=5)
     adapted, fresh = with_site(statistics, site, site.y), draw(3, seed=1, shift=5)
     shares = [

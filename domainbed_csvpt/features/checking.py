@@ -1,6 +1,7 @@
 """Estimates from unlabelled features how well a model does at a new site."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -22,23 +23,27 @@ _TO_LABEL, _LEAST_SURE = 10, 1000
 
 def check(statistics: Statistics, site: FeatureSet, logits: Tensor) -> dict[str, Any]:
     """Return the findings of `csvpt check` for the site's features and the model's logits."""
-    reference, errors = _reference_probabilities(statistics, site)
-    probabilities = logits.softmax(1) if statistics.calibrated else reference
+    unfamiliarity, sources = statistics.unfamiliarity.cpu(), statistics.sources
+    unfamiliar_share = float((unfamiliarity(site.x) > unfamiliarity.threshold).float().mean())
+    drifted = unfamiliar_share > _FAR_SHARE or has_drifted(statistics.sample, site)
+    # At a site like the training domains, held-out images are the right guide, and not domains.
+    if not (is_new := drifted or has_drifted(sources, site)):
+        sources = replace(sources, domains=np.zeros_like(sources.domains))
+    probabilities, errors = _reference_probabilities(statistics, sources, site)
+    if statistics.calibrated and is_new:
+        probabilities = logits.softmax(1)
     confidence = probabilities.gather(1, logits.argmax(1, keepdim=True))[:, 0]
     estimate = float(confidence.mean())
-    scores = statistics.unfamiliarity.cpu()(site.x)
-    unfamiliar_share = float((scores > statistics.unfamiliarity.threshold).float().mean())
-    drifted = unfamiliar_share > _FAR_SHARE or has_drifted(statistics.sample, site)
     # It can be as wrong as it was on the folds, or by chance, and on unfamiliar images by more.
     chance = max(estimate * (1 - estimate), 1 / len(site)) / len(site)
     variance = (np.mean(np.square(errors)) if errors else 1 / 12) + chance
     margin = stats.t.ppf((1 + _COVERAGE) / 2, max(len(errors), 1)) * math.sqrt(variance)
     below = math.hypot(margin, estimate * unfamiliar_share / 2) if drifted else margin
-    has_domains = len(np.unique(statistics.sources.domains)) > 1
+    has_domains = len(np.unique(sources.domains)) > 1
     return {
         "expected_accuracy": estimate,
         "expected_range": [max(estimate - below, 0.0), min(estimate + float(margin), 1.0)],
-        "trusted": bool(errors) and unfamiliar_share <= _FAR_SHARE and (has_domains or not drifted),
+        "trusted": bool(errors) and unfamiliar_share <= _FAR_SHARE and (has_domains or not is_new),
         "drifted": drifted,
         "unfamiliar_share": unfamiliar_share,
         "to_label": [site.paths[i] for i in _worth_labelling(site.unit, confidence)],
@@ -74,13 +79,13 @@ def matching_temperature(logits: Tensor, labels: Tensor) -> float:
 
 
 def _reference_probabilities(
-    statistics: Statistics, site: FeatureSet
+    statistics: Statistics, sources: FeatureSet, site: FeatureSet
 ) -> tuple[Tensor, list[float]]:
     """Return a calibrated TextLDA's probabilities at the site, and its estimate's error by fold.
 
     It stands in for the model, which can't be trained again with each source domain left out.
     """
-    sources, n_classes = statistics.sources, len(statistics.means)
+    n_classes = len(statistics.means)
     weight = text_weight(sources, n_classes, statistics.text)
     head = fit_text_lda(sources, n_classes, statistics.text, weight)
     folds = [

@@ -1,0 +1,197 @@
+"""What `adapt`, `check` and the unfamiliar score achieve at each hidden domain of some datasets.
+
+    python benchmarks/adapt.py OUT DATA/PACS DATA/Blood ...
+
+In place of a folder, a dataset may be a .npz file of its saved features: x, y, domain and classes.
+The model is the head that `auto` fits to the frozen features of the other domains. It writes
+records.json, tables.md and adapt.png into OUT. Give at least two datasets, since each is the
+others' unfamiliar images.
+"""
+
+import json
+import sys
+import time
+from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from tabulate import tabulate
+
+from domainbed_csvpt.automl.estimate import top1_temperature
+from domainbed_csvpt.automl.heads import AVERAGE, Scored, clear_gain, fit_heads, folds_of, joined
+from domainbed_csvpt.backbones import load_backbone
+from domainbed_csvpt.data.reading import list_data
+from domainbed_csvpt.features.adapting import UNLABELLED, adapt, with_site
+from domainbed_csvpt.features.checking import check
+from domainbed_csvpt.features.embedding import embed
+from domainbed_csvpt.features.heads import DEFAULT_STRENGTH, fit_text
+from domainbed_csvpt.features.sampling import occurrences
+from domainbed_csvpt.features.sets import FeatureSet
+from domainbed_csvpt.features.statistics import Statistics
+from domainbed_csvpt.model.class_text import TextSettings, text_head
+from domainbed_csvpt.model.classifier import Classifier
+from domainbed_csvpt.model.heads import Head
+from domainbed_csvpt.plots import new_figure, render
+from domainbed_csvpt.runs.sites import embed_images
+
+BACKBONE, DRAWS, LABELS = "clip-b32", 3, 5
+SETTINGS = TextSettings(backbone=BACKBONE)
+GAINS = ("no labels", "two classes", "one class at 80%", "5 labels", "5 labels and the rest")
+
+
+def read(place: Path, backbone) -> tuple[FeatureSet, Head]:
+    """Return a dataset's features and its zero-shot head."""
+    if place.suffix == ".npz":
+        saved = np.load(place)
+        y, domains = (saved[key].astype(np.int64) for key in ("y", "domain"))
+        features, classes = FeatureSet(torch.tensor(saved["x"]), y, domains), list(saved["classes"])
+    else:
+        domains, classes = list_data(place)
+        features = embed(backbone, domains, settings=SETTINGS)
+    numbers = np.arange(len(features))
+    features = replace(features, groups=numbers, paths=list(map(str, numbers)))
+    return features, fit_text(*text_head(backbone, classes, SETTINGS))
+
+
+def heads_of(features: FeatureSet, names: Head) -> dict[str, Head]:
+    return fit_heads(features, names.out_features, names, DEFAULT_STRENGTH, True)
+
+
+def auto_head(sources: FeatureSet, names: Head) -> Head:
+    """Choose and calibrate a head as `auto` does."""
+    heads = heads_of(sources, names)
+    folds = [(fold.scored, heads_of(sources[fold.trained], names)) for fold in folds_of(sources, 0)]
+    scores = {name: [Scored(i, own[name](sources.x[i])) for i, own in folds] for name in heads}
+    best = max(heads, key=lambda name: clear_gain(sources, scores[name], scores[AVERAGE], 2))
+    images, logits = joined(scores[best])
+    factor = top1_temperature(logits, sources.y[images])
+    return heads[best].with_temperature(factor * float(heads[best].temperature))
+
+
+def hits(head: Head, features: FeatureSet) -> np.ndarray:
+    return 100 * (head(features.x).argmax(1) == features.y).numpy()
+
+
+def balanced(head: Head, features: FeatureSet) -> float:
+    right = hits(head, features)
+    return float(np.mean([right[features.labels == k].mean() for k in set(features.labels)]))
+
+
+def hidden(features: FeatureSet) -> FeatureSet:
+    return replace(features, labels=np.full(len(features), UNLABELLED))
+
+
+def flagged(statistics: Statistics, x: torch.Tensor) -> float:
+    return 100 * float((statistics.unfamiliarity(x) > 1).float().mean())
+
+
+def measure(
+    sources: FeatureSet, site: FeatureSet, names: Head, strangers, frames, seed: int
+) -> dict:
+    """Return each figure at one hidden domain, as the mean over the draws."""
+    random, found, n_classes = np.random.default_rng(seed), defaultdict(list), names.out_features
+    head, text = auto_head(sources, names), names.weight.data
+    statistics = Statistics.of(sources, n_classes, text)
+
+    def record(name: str, given: FeatureSet, scored: FeatureSet) -> None:
+        began = time.process_time()
+        result = adapt(head, statistics, given)
+        found["CPU seconds of adapt"].append(time.process_time() - began)
+        new = result.head or head
+        found[name].append(balanced(new, scored) - balanced(head, scored))
+        found[f"{name}, plain accuracy"].append((hits(new, scored) - hits(head, scored)).mean())
+        found[f"{name}, % declined"].append(100 * (result.head is None))
+        if name == "no labels":
+            found["no labels, promised"].append(100 * max(result.expected_gain or 0, 0))
+
+    found["balanced accuracy before"].append(balanced(head, site))
+    record("no labels", hidden(site), site)
+    for _ in range(DRAWS):
+        shuffled = site[random.permutation(len(site))]
+        y, (first, second, *_) = shuffled.labels, random.permutation(n_classes)
+        two = shuffled[np.isin(y, [first, second])]
+        record("two classes", hidden(two), two)
+        most = shuffled[(y == first) | (np.cumsum(y != first) <= (y == first).sum() // 4)]
+        record("one class at 80%", hidden(most), most)
+        is_given = occurrences(y) < np.minimum(LABELS, np.bincount(y)[y] - 1)
+        few, rest = shuffled[is_given], shuffled[~is_given]
+        record("5 labels", few, rest)
+        record("5 labels and the rest", few + hidden(rest), rest)
+        for name, features in (("pooled with the sources", sources + few), ("alone", few)):
+            gain = balanced(heads_of(features, names)[AVERAGE], rest) - balanced(head, rest)
+            found[f"5 labels, {name}"].append(gain)
+
+    truth, findings = hits(head, site).mean(), check(statistics, site, head(site.x))
+    low, high = findings["expected_range"]
+    is_held = random.random(len(sources)) < 0.2
+    held, partial = sources[is_held], Statistics.of(sources[~is_held], n_classes, text)
+    held_out = hits(partial_head := heads_of(sources[~is_held], names)[AVERAGE], held).mean()
+    at_home = check(partial, held, partial_head(held.x))
+    is_seen = random.random(len(site)) < 0.7
+    adapted = with_site(statistics, hidden(site[is_seen]), head(site.x[is_seen]).argmax(1))
+    return {name: float(np.mean(values)) for name, values in found.items()} | {
+        "accuracy": truth,
+        "check's estimate": 100 * findings["expected_accuracy"],
+        "check's error": abs(100 * findings["expected_accuracy"] - truth),
+        "held-out accuracy's error": abs(held_out - truth),
+        "% of ranges that hold": 100 * (low <= truth / 100 <= high),
+        "width of the range": 100 * (high - low),
+        "% trusted": 100 * findings["trusted"],
+        "% drifted": 100 * findings["drifted"],
+        "% drifted, held-out source images": 100 * at_home["drifted"],
+        "check's error, held-out source images": abs(100 * at_home["expected_accuracy"] - held_out),
+        "% flagged: other datasets": flagged(statistics, strangers),
+        "% flagged: black and white frames": flagged(statistics, frames),
+        "% flagged: held-out source images": flagged(partial, held.x),
+        "% flagged: the site": flagged(statistics, site.x),
+        "% flagged: the site's other images, after adapt": flagged(adapted, site.x[~is_seen]),
+    }
+
+
+def draw(records: dict[str, list[dict]]) -> bytes:
+    with new_figure(9, 3.4) as figure:
+        left, right = figure.subplots(1, 2, width_ratios=[2, 1])
+        for number, (dataset, rows) in enumerate(records.items()):
+            places = np.arange(len(GAINS)) + 0.8 * ((number + 0.5) / len(records) - 0.5)
+            gains = [np.mean([row[key] for row in rows]) for key in GAINS]
+            left.bar(places, gains, 0.8 / len(records), label=dataset)
+            right.scatter(*([row[key] for row in rows] for key in ("accuracy", "check's estimate")))
+        left.set_xticks(range(len(GAINS)), GAINS)
+        left.set(title="What adapt gains", ylabel="points of balanced accuracy")
+        left.axhline(0, color="black", linewidth=0.8)
+        left.legend()
+        right.axline((50, 50), slope=1, color="grey", linewidth=0.8)
+        right.set(title="What check expects", xlabel="true accuracy (%)", ylabel="estimate (%)")
+        return render(figure, "png")
+
+
+@torch.no_grad()
+def main(out: Path, *places: Path) -> None:
+    backbone = load_backbone(BACKBONE)
+    datasets = {place.stem.removeprefix(f"{BACKBONE}-"): read(place, backbone) for place in places}
+    frozen = Classifier(backbone, ["any"], SETTINGS, Head(backbone.n_features, 1)).eval()
+    frames = embed_images(frozen, [Image.new("RGB", (224, 224), c) for c in ("black", "white")]).x
+    records = {}
+    for name, (features, names) in datasets.items():
+        strangers = torch.cat([other.x for key, (other, _) in datasets.items() if key != name])
+        sites = [features.domains == domain for domain in np.unique(features.domains)]
+        records[name] = [
+            measure(features[~site], features[site], names, strangers, frames, seed)
+            for seed, site in enumerate(sites)
+        ]
+    table = [
+        [key, *means, np.mean(means)]
+        for key in records[name][0]
+        for means in [[np.mean([row[key] for row in rows]) for rows in records.values()]]
+    ]
+    out.mkdir(parents=True, exist_ok=True)
+    (out / "records.json").write_text(json.dumps(records, indent=1) + "\n")
+    (out / "tables.md").write_text(tabulate(table, ["", *records, "mean"], "pipe", ".1f") + "\n")
+    (out / "adapt.png").write_bytes(draw(records))
+
+
+if __name__ == "__main__":
+    main(*map(Path, sys.argv[1:]))
