@@ -1,4 +1,4 @@
-"""For libraries that offer no argument for what we must change."""
+"""Sets an attribute for the length of a `with` block, where no argument can do it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

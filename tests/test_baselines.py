@@ -26,7 +26,7 @@ from torchvision.transforms.functional import normalize
 
 from domainbed_csvpt.backbones import load_backbone, shared_backbone
 from domainbed_csvpt.errors import InputError
-from domainbed_csvpt.methods.miro import MIRO, regulariser, tapped_blocks
+from domainbed_csvpt.methods.miro import MIRO, regulariser, compared_blocks
 
 CANNOT = {"ARM": "fourth channel", "URM": "own networks", "Fishr": "backpack"}
 if not torch.cuda.is_available():
@@ -127,7 +127,7 @@ def test_miros_regulariser_on_a_case_worked_by_hand():
 
 
 def test_miros_loss_reads_the_patch_embedding_and_every_third_block(tmp_path):
-    assert tapped_blocks(24) == [6, 12, 18, 24]
+    assert compared_blocks(24) == [6, 12, 18, 24]
     backbone = load_backbone(save_timm(tmp_path / "vit", depth=12))
     given = configured("MIRO", precision="fp32", miro_lambda=0.5)
     miro = MIRO(backbone, CLASSES, given)

@@ -1,4 +1,4 @@
-"""The `csvpt` command. Each command imports torch only once its arguments are sound."""
+"""The `csvpt` command. Each subcommand imports torch only after its arguments are checked."""
 
 import io
 import logging
@@ -12,7 +12,9 @@ from typer import Option
 from .. import __version__
 from ..errors import InputError, RunError, describe, is_out_of_memory
 from . import (
+    adapt,
     auto,
+    check,
     demo,
     distance,
     doctor,
@@ -34,8 +36,8 @@ _USAGE_ERROR: Any = next(c for c in typer.BadParameter.__mro__ if c.__name__ == 
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 for _command in (
-    *(demo.demo, doctor.doctor, auto.auto, fit.fit, evaluate.evaluate, predict.predict),
-    *(export.export, federate.federate, distance.distance),
+    *(demo.demo, doctor.doctor, auto.auto, fit.fit, evaluate.evaluate, check.check),
+    *(adapt.adapt, predict.predict, export.export, federate.federate, distance.distance),
     *(explain.explain, sweep.sweep, report.report, resume.resume),
 ):
     app.command(cls=Command)(checking_paths(_command))

@@ -1,1 +1,1 @@
-"""One file a method, and the registry that finds them by the names that users type."""
+"""The training methods, one in each file, and the registry that finds them by name."""

@@ -1,4 +1,4 @@
-"""Starts a cosine head from the first training minibatches, where no text can."""
+"""Starts a cosine head from the first training minibatches, when there is no text."""
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +12,7 @@ _SCALES = torch.logspace(1, 2, 21)  # from 10 to CLIP's 100
 
 
 class ClassMeans(nn.Module):
-    """A module only so that a checkpoint holds what it has gathered."""
+    """Collects features for the class means. It is a module so that checkpoints hold them."""
 
     def __init__(self, total_steps: int | None) -> None:
         super().__init__()
@@ -33,9 +33,9 @@ class ClassMeans(nn.Module):
         # An image is compared with the others of its class, or every fit would look perfect.
         own = F.cosine_similarity(features, sums[labels] - features)
         cosines = (features @ rows.T).scatter(1, labels[:, None], own[:, None])
-        judged = counts[labels] > 1
+        has_others = counts[labels] > 1
         losses = [
-            F.cross_entropy(scale * cosines[judged], labels[judged], reduction="sum")
+            F.cross_entropy(scale * cosines[has_others], labels[has_others], reduction="sum")
             for scale in _SCALES.tolist()
         ]
         head.start(rows, float(_SCALES[int(torch.stack(losses).argmin())]))

@@ -23,7 +23,7 @@ _VARIANCE_LR_SCALE = 10
 
 
 def regulariser(tuned: Sequence[Tensor], frozen: Sequence[Tensor], b: Tensor) -> Tensor:
-    """Each layer's features, [..., d], and b, [layers, d] -> the sum of the layers' terms."""
+    """Return MIRO's penalty for each layer's features, [..., d], and b, [layers, d]."""
     variances = F.softplus(b) + _LEAST_VARIANCE
     terms = [
         ((f.to(b.dtype) - f0.to(b.dtype)) ** 2 / variance + variance.log()).mean() / 2
@@ -32,8 +32,8 @@ def regulariser(tuned: Sequence[Tensor], frozen: Sequence[Tensor], b: Tensor) ->
     return torch.stack(terms).sum()
 
 
-def tapped_blocks(depth: int) -> list[int]:
-    """The last block of each quarter, counted from 1: 3, 6, 9 and 12 of twelve."""
+def compared_blocks(depth: int) -> list[int]:
+    """Return the last block of each quarter, counted from 1, such as 3, 6, 9 and 12."""
     return sorted({math.ceil(depth * quarter / 4) for quarter in (1, 2, 3, 4)})
 
 
@@ -48,7 +48,7 @@ class MIRO(Method):
     needs = "vit"
 
     def __init__(self, backbone: Backbone, classes: Sequence[str], settings: MiroSettings) -> None:
-        shape = 1 + len(tapped_blocks(len(backbone.vit.blocks))), backbone.vit.width
+        shape = 1 + len(compared_blocks(len(backbone.vit.blocks))), backbone.vit.width
         super().__init__(backbone, classes, settings)
         start = math.log(math.expm1(_FIRST_VARIANCE - _LEAST_VARIANCE))
         self.b = nn.Parameter(torch.full(shape, start))
@@ -68,7 +68,7 @@ class MIRO(Method):
 
 
 class _Pretrained:
-    """No nn.Module, so that the frozen copy is stored nowhere."""
+    """Holds the frozen copy. It is not an nn.Module, so that it is never stored."""
 
     def __init__(self, backbone: Backbone, settings: Settings) -> None:
         self._tower = Tower(backbone, settings.precision, frozen=True)
@@ -81,11 +81,11 @@ class _Pretrained:
 
 
 def _with_layers(tower: Tower, x: Tensor) -> tuple[Tensor, list[Tensor]]:
-    """The image features, and the tapped layers' outputs with their channels last."""
+    """Return the image features, and the compared layers' outputs with their channels last."""
     vit = inspect_vit(tower.vit)
     outputs: list[Tensor] = []
     with ExitStack() as hooks:
-        blocks = [vit.blocks[number - 1] for number in tapped_blocks(len(vit.blocks))]
+        blocks = [vit.blocks[number - 1] for number in compared_blocks(len(vit.blocks))]
         for layer in (vit.patch_embedding, *blocks):
             hooks.enter_context(layer.register_forward_hook(lambda _, __, y: outputs.append(y)))
         features = tower(x)

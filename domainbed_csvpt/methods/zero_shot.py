@@ -1,4 +1,4 @@
-"""The class names' text embeddings as a head. Nothing is trained, and no client sends anything."""
+"""ZeroShot: the head is the text embeddings of the class names, and nothing is trained."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any

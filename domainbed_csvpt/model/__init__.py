@@ -1,1 +1,1 @@
-"""Backbone + prompts + head: what is computed, whoever trains it."""
+"""The model that every method trains: a backbone, prompts and a head."""

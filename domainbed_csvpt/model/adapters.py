@@ -1,4 +1,4 @@
-"""What may be trained inside attention, beyond the paper: a gate and low-rank updates."""
+"""A gate and low-rank updates inside attention. Neither is in the paper."""
 
 import math
 from functools import partial
@@ -13,8 +13,10 @@ from ..backbones.vit import ViT
 
 
 class AttentionChanges(nn.Module):
-    """From block `first` on: `gate`, from 0 (the prompts go unseen) to 1 (the paper's attention),
-    and `up` @ `down`, which is added to the joined q, k and v weights. All start with no effect.
+    """Holds a gate and a low-rank update for each block from `first` on. Both start inactive.
+
+    `gate` goes from 0 (the prompts are ignored) to 1 (the paper's attention). `up @ down` is added
+    to the joined q, k and v weights.
     """
 
     not_saved = ("first",)
@@ -48,7 +50,7 @@ class AttentionChanges(nn.Module):
                     setattr(owner, name, nn.Parameter(weight + rows.to(weight.dtype), False))
 
     def hook(self, vit: ViT) -> None:
-        """The reference: have a replica's own attention modules compute the same."""
+        """Add hooks to a replica's own attention modules, for the reference model."""
         for layer, block in enumerate(vit.blocks[self.first :], self.first):
             for number, place in enumerate(vit.qkv_places(block) if self.up is not None else ()):
                 update = _Updated(partial(self, layer), first_row=number * vit.width)
