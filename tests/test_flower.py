@@ -187,7 +187,7 @@ def test_a_faulty_client_is_named_and_left_out_of_that_round(
     server.serve(wire(tamper), lay_out(timeout=0.2))
     [left_out] = read_records(tmp_path / "run")[0]["left_out"]
     assert (left_out["round"], left_out["client"]) == (0, "cartoon") and cause in left_out["cause"]
-    assert "client cartoon is left out" in capsys.readouterr().err
+    assert "client cartoon is dropped" in capsys.readouterr().err
     torch.testing.assert_close(sent[3][0], (sent[0][1] + sent[2][1]) / 2)
 
 

@@ -94,7 +94,7 @@ class Server:
             cause = reply if isinstance(reply, str) else fault_in(reply, shared)
             if cause:
                 dropped.append({"round": self.round, "client": names[number], "cause": cause})
-                notify(f"round {self.round}: client {names[number]} is left out: {cause}")
+                notify(f"round {self.round}: client {names[number]} is dropped: {cause}")
             elif isinstance(reply, Update):
                 updates.append(reply)
         measures: dict[str, Any] = {

@@ -80,7 +80,7 @@ class Nodes:
             "query", Status, dict.fromkeys(new, self._request), {}
         ).items():
             if isinstance(reply, str):
-                notify(f"node {node} is left out of the run: {reply}")
+                notify(f"node {node} is dropped from the run: {reply}")
             else:
                 clients[node] = reply[0]
         return clients
