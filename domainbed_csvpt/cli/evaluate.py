@@ -7,10 +7,8 @@ from typing import Annotated, Any
 from typer import Option
 
 from ..display import text_table
-from ..errors import InputError
-from .options import AnyData, Assignments, Columns, Images, StoredRun, assigned, named_columns
-
-_READING = ("skip_unreadable", "bit_depth")
+from .adapt import loaded_for_reading
+from .options import AnyData, Assignments, Columns, Images, StoredRun, named_columns
 
 
 def evaluate(
@@ -31,15 +29,12 @@ def evaluate(
 
     Example: csvpt evaluate run new_site
     """
-    if others := sorted((given := assigned(assignments)).keys() - {*_READING}):
-        raise InputError(f"evaluate takes the settings {' and '.join(_READING)}, not {others[0]}")
-    from ..config import Settings, parse_as
-    from ..methods.settings import typed
+    from ..data.reading import list_data
     from ..training.scoring import score_run
 
-    reading = parse_as(Settings, typed(given))
-    switches = {"only_present": only_present_classes, "allow_unknown": allow_unknown_classes}
-    lines = score_run(run, data, named_columns(columns), images, reading, **switches)
+    listing = list_data(data, named_columns(columns), trains=False, images=images)
+    model, reading = loaded_for_reading(run, assignments)
+    lines = score_run(run, model, *listing, reading, only_present_classes, allow_unknown_classes)
     if json:
         print(*map(dumps, lines), sep="\n")
     else:

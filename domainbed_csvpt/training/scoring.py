@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -14,15 +14,14 @@ import torch
 from ..config import Settings
 from ..data.copies import clusters_of, group_mates, near_copies
 from ..data.domains import NO_DOMAIN, Domain
-from ..data.reading import list_data, readable
+from ..data.reading import readable
 from ..data.splits import Indices
 from ..display import notify
 from ..errors import InputError
 from ..features.embedding import embed, logits_of
-from ..hardware import default_device
+from ..model.classifier import Classifier
 from ..runs.folder import RunFolder
 from ..runs.identity import FILES_KEY
-from ..runs.loading import load
 from ..runs.predictions import Predictions
 from ..runs.promises import promise_of
 from ..runs.scores import from_logits, part_of, scores_of
@@ -32,28 +31,25 @@ _CONFUSIONS = 5  # how many are reported
 
 def score_run(
     run: Path,
-    data: Path,
-    columns: Mapping[str, str],
-    images: Path | None,
+    model: Classifier,
+    domains: Sequence[Domain],
+    classes: Sequence[str],
     reading: Settings,
-    *,
     only_present: bool,
     allow_unknown: bool,
 ) -> list[dict[str, Any]]:
     """Return the scores of each domain, and last those of all the images."""
-    domains, classes = list_data(data, columns, trains=False, images=images)
     if (splits := {domain.split for domain in domains}) & {"train", "valid"}:
         role = "test" if "test" in splits else "valid" if "valid" in splits else "train"
         domains = [domain for domain in domains if domain.split in (role, None)]
         caveat = "" if role == "test" else ", and fit and auto train on it"
         notify(f"only the {role} split is scored{caveat}. To score another, pass its folder")
-    model, promise = load(run).to(default_device()), promise_of(run)
+    promise = promise_of(run)
     names, numbers = _class_numbers(classes, model.classes, allow_unknown)
-    reading = reading.changed(bit_depth=reading.bit_depth or model._settings.bit_depth)
     domains, notes = readable(domains, (), reading)
     domains = [domain for domain in domains if domain.paths]
     if not any((numbers[domain.labels] < len(model.classes)).any() for domain in domains):
-        raise InputError(f"no image of the model's classes in {data} can be read")
+        raise InputError("the data has no readable image of the model's classes")
     if seen := _trained_on(run, domains):
         notes.append(f"the model was trained on {', '.join(seen)}, which flatters those scores")
     for note in notes:
