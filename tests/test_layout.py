@@ -52,7 +52,7 @@ def imports(module, source):
             yield from (f"{start}.{alias.name}" for alias in node.names)
         elif isinstance(node, ast.Constant) and isinstance(node.value, str):
             name = node.value.partition(":")[0]
-            if re.fullmatch(rf"({NAME}|domainbed)(\.\w+)+", name):
+            if re.fullmatch(rf"{NAME}(\.\w+)+", name):
                 yield name
             elif re.fullmatch(r"\.+\w+(\.\w+)*", name) and name.count(".") <= module.count(".") + 1:
                 yield from {resolve_name(name, package)} & SOURCES.keys()
@@ -108,14 +108,10 @@ def test_no_modules_import_each_other_in_a_circle():
     TopologicalSorter(graph).prepare()
 
 
-def test_only_the_bridge_imports_domainbed_but_for_three_modules_that_name_it():
-    found = {
-        module.removeprefix(f"{NAME}.")
-        for module, source in SOURCES.items()
-        if any(name.startswith("domainbed.") for name in imports(module, source))
-    }
-    outside = {module for module in found if not module.startswith("bridge.")}
-    assert outside == {"_startup", "sweep.execution", "report.output"}
+def test_only_the_bridge_has_import_statements_for_domainbed():
+    statement = re.compile(r"^ *(from|import) domainbed\b", re.M)
+    code = {m: ast.unparse(ast.parse(source)) for m, source in SOURCES.items()}  # strings on one line
+    assert {module.split(".")[1] for module in code if statement.search(code[module])} == {"bridge"}
 
 
 def test_no_code_asks_which_method_it_has():
