@@ -1,83 +1,95 @@
-"""Hides each domain in turn from `csvpt auto`, and holds its claims to account. It resumes.
+"""Hides each domain in turn from `csvpt auto` and from the baseline script. It resumes.
 
-python benchmarks/auto.py SCRATCH MINUTES DATASET_FOLDER...
+python benchmarks/auto.py SCRATCH MINUTES DATASET_FOLDER... [--last] [--scored N] [--baselines ...]
 
-Beside it stand a plain fine-tuning of the same minutes, and `fit` with LogisticProbe on the
-backbone and size that `auto` chose. All are scored on the whole hidden domain.
+Each run starts from an empty cache. Afterwards, and off the clock, all are scored on the same
+images of the hidden domain.
 """
 
+import argparse
+import csv
 import json
-import sys
+import shutil
 from pathlib import Path
 from statistics import mean
 from typing import Any
 
-from support import measure, measured_once
+from support import hardware, measure
 
-from domainbed_csvpt.runs.folder import RunFolder
-from domainbed_csvpt.runs.records import select, validation_accuracy
+from domainbed_csvpt.automl.sample import draw
+from domainbed_csvpt.training.prepare import prepare
 
 CSVPT = "-m", "domainbed_csvpt.cli"
+BACKBONES = ["siglip2-b16", "siglip-b16", "clip-b16", "clip-b32"]
+COLUMNS = ["auto", "auto_balanced", "expected"]
 
 
-def hide(scratch: Path, minutes: float, domain: Path) -> dict[str, Any]:
-    data, name = domain.parent, domain.name
-    folder = scratch / data.name / name
+def list_scored(domain: Path, count: int, file: Path) -> None:
+    """Write a random sample of the domain. It starts with the images that `auto` scores itself."""
+    data = prepare(domain.parent.absolute(), file, [domain.name])
+    files = draw(data, True, count, 0).files
+    rows = zip(files.paths, [data.classes[label] for label in files.labels], strict=True)
+    with file.open("w", newline="") as output:
+        csv.writer(output).writerows([("path", "label"), *rows])
+
+
+def run_auto(folder: Path, domain: Path, minutes: float, scored: int) -> dict[str, Any]:
     if (kept := folder / "row.json").exists():
         return json.loads(kept.read_text())
-    log, cache, hidden = folder / "log", folder / "cache", ["--test-domain", name]
-    command = [*CSVPT, "auto", data, "--out", folder / "auto", "--minutes", minutes, *hidden]
-    seconds = measured_once(folder, "auto", [command])
-    found = json.loads((folder / "auto" / "auto.json").read_text())
-    tested = found["test"][name]
-    if tested["images"] < found["images"][name]:  # the others are scored on the copies too
-        measure([*CSVPT, "evaluate", folder / "auto", domain, "--json"], log, CSVPT_CACHE=cache)
-        tested |= {"accuracy": json.loads(log.read_text().splitlines()[-1])["accuracy"]}
-    same = [f"--set={key}={found[key]}" for key in ("backbone", "image_size")]
-    probe = [*CSVPT, "fit", data, "--out", folder / "probe", "--algorithm", "LogisticProbe"]
-    measure([*probe, "--steps", 1, *hidden, *same], log, CSVPT_CACHE=cache)
-    record = select(RunFolder(folder / "probe").read_records())
-    number, share = record["args"]["test_envs"][0], record["args"]["holdout_fraction"]
-    inner, outer = (record[f"env{number}_{split}_acc"] for split in ("in", "out"))
-    row = {key: found[key] for key in ("chosen", "backbone", "image_size", "expected_range")} | {
-        "hidden": f"{data.name} {name}",
-        "seconds": seconds,
-        "auto": tested["accuracy"],
-        "probe": (1 - share) * inner + share * outer,
-        "expected": found["expected_accuracy"],
-        "held_out": validation_accuracy(record),
-        "ece_before": tested["ece_before"],
-        "ece": tested["ece"],
-    }
-    kept.write_text(json.dumps(row))
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    run, cache = folder / "auto", folder / "cache"
+    options = "--out", run, "--minutes", minutes, "--test-domain", domain.name
+    command = *CSVPT, "auto", domain.parent, *options
+    seconds, memory = measure(command, folder / "auto.txt", CSVPT_CACHE=cache)
+    found = json.loads((run / "auto.json").read_text())
+    list_scored(domain, scored, folder / "scored.csv")
+    command = *CSVPT, "evaluate", run, folder / "scored.csv", "--json"
+    measure(command, log := folder / "evaluate.txt", CSVPT_CACHE=cache)
+    scores = json.loads([line for line in log.read_text().splitlines() if line[:1] == "{"][-1])
+    row = {key: found[key] for key in ("recipe", "backbone", "images_used", "expected_range")}
+    row |= {"hardware": hardware(), "seconds": seconds, "peak_gb": memory}
+    row |= {"auto": scores["accuracy"], "auto_balanced": scores["balanced_accuracy"]}
+    row |= {"scored": scores["images"], "interval": scores["interval"]}
+    kept.write_text(json.dumps(row := row | {"expected": found["expected_accuracy"]}))
     return row
 
 
-def fine_tune(scratch: Path, minutes: float, domain: Path) -> dict[str, float]:
-    if not (kept := scratch / domain.parent.name / domain.name / "tuned.json").exists():
-        script = Path(__file__).with_name("fine_tuning.py")
-        measure([script, domain.parent, domain.name, minutes, kept], kept.with_name("log"))
-    return {"tuned": json.loads(kept.read_text())["accuracy"]}
+def run_baseline(folder: Path, domain: Path, minutes: float, backbone: str) -> dict[str, float]:
+    if not (kept := folder / f"baseline-{backbone}.json").exists():
+        script, scored = Path(__file__).with_name("baseline.py"), folder / "scored.csv"
+        command = script, domain.parent, domain.name, minutes, backbone, scored, kept
+        measure(command, folder / "baseline.txt")
+    return json.loads(kept.read_text())
 
 
-def main(scratch: Path, minutes: float, datasets: list[Path]) -> None:
-    domains = [domain for data in datasets for domain in sorted(data.iterdir())]
-    rows = [hide(scratch, minutes, domain) for domain in domains]
-    rows = [row | fine_tune(scratch, minutes, d) for row, d in zip(rows, domains, strict=True)]
-    keys = "auto", "probe", "tuned", "expected", "held_out", "ece_before", "ece"
-    print("hidden", "chosen", "seconds", *keys, "range", sep=" | ")
-    for row in rows:
-        chosen = "{chosen}, {backbone}, {image_size} px".format(**row)
-        span = " to ".join(f"{100 * end:.0f}" for end in row["expected_range"])
-        scores = (f"{100 * row[key]:.1f}" for key in keys)
-        print(row["hidden"], chosen, f"{row['seconds']:.0f}", *scores, span, sep=" | ")
-    print("mean", "", "", *(f"{100 * mean(r[key] for r in rows):.1f}" for key in keys), sep=" | ")
-    for claim, truth in (("expected", "auto"), ("held_out", "probe")):
-        errors = [100 * (row[claim] - row[truth]) for row in rows]
-        print(f"{claim}: mean error {mean(errors):+.1f}, absolute {mean(map(abs, errors)):.1f}")
-    held = sum(r["expected_range"][0] <= r["auto"] <= r["expected_range"][1] for r in rows)
-    print(f"The range held {held} times of {len(rows)}.")
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("scratch", type=Path)
+    parser.add_argument("minutes", type=float)
+    parser.add_argument("datasets", type=Path, nargs="+")
+    parser.add_argument("--last", action="store_true", help="hide only the last domain by name")
+    parser.add_argument("--scored", type=int, default=10**9, help="the most images to score")
+    parser.add_argument("--baselines", nargs="*", default=BACKBONES, choices=BACKBONES)
+    args = parser.parse_args()
+    for data in args.datasets:
+        rows = []
+        for domain in sorted(data.iterdir())[-1 if args.last else 0 :]:
+            folder = args.scratch / data.name / domain.name
+            rows.append(row := run_auto(folder, domain, args.minutes, args.scored))
+            print(
+                f"{data.name} {domain.name}: {row['recipe']} on {row['backbone']}, "
+                f"{row['images_used']} images, {row['seconds']:.0f} s, {row['peak_gb']:.1f} GB",
+                *(f"{key} {100 * row[key]:.1f}" for key in COLUMNS),
+                sep=" | ",
+            )
+            for backbone in args.baselines:
+                found = run_baseline(folder, domain, args.minutes, backbone)
+                cells = (f"{key} {value:.4g}" for key, value in found.items())
+                print(f"  baseline on {backbone}", *cells, sep=" | ", flush=True)
+        means = (f"{key} {100 * mean(row[key] for row in rows):.1f}" for key in COLUMNS)
+        print(f"{data.name} mean", *means, sep=" | ", flush=True)
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), float(sys.argv[2]), [*map(Path, sys.argv[3:])])
+    main()

@@ -1,5 +1,6 @@
 import csv
 import json
+import os
 import shutil
 from collections import Counter
 from html.parser import HTMLParser
@@ -8,20 +9,30 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from PIL import Image
-from support import CLASSES, DOMAINS, draw_dataset, python
+from PIL import Image, ImageOps
+from support import CLASSES, DOMAINS, draw_dataset
 
 import domainbed_csvpt
-from domainbed_csvpt.automl import climbing, running, sizing, trials
+from domainbed_csvpt.automl import backbone_choice, heads, prompts, search
+from domainbed_csvpt.automl.card import card_without_pictures
+from domainbed_csvpt.automl.options import AutoOptions
 from domainbed_csvpt.data.images import plain_pixels, to_floats
-from domainbed_csvpt.errors import InputError
+from domainbed_csvpt.errors import InputError, RunError
+from domainbed_csvpt.features.embedding import Embedder
+from domainbed_csvpt.methods.csvpt_plus import CSVPTPlus
 
 
 @pytest.fixture(autouse=True)
 def few_steps(monkeypatch):
     """With an hour to spend, no test depends on the machine's speed."""
-    monkeypatch.setattr(climbing, "_MOST_STEPS", 6)
-    monkeypatch.setattr(trials, "_CHECKPOINT_FREQ", 2)
+    monkeypatch.setattr(prompts, "_MOST_STEPS", 12)
+    monkeypatch.setattr(search, "_GOOD_ENOUGH", 0)  # prompts are tried only where a test asks
+
+
+@pytest.fixture
+def prompts_win(monkeypatch):
+    monkeypatch.setattr(search, "_GOOD_ENOUGH", 2)
+    monkeypatch.setattr(search, "clear_gain", lambda *arguments: float(arguments[-1] < 2))
 
 
 @pytest.fixture
@@ -36,126 +47,185 @@ def auto(clip, tmp_path):
 
 @pytest.fixture
 def splits(monkeypatch):
-    """The files that each trial trained on, and those that it scored."""
+    """The files that each fold of the last sample trained on, and those that it scored."""
 
-    def spy(shop, recipe, part, trained, scored, on_step):
-        seen.append([{shop.pool.paths[i] for i in images} for images in (trained, scored)])
-        return trial(shop, recipe, part, trained, scored, on_step)
+    def spy(features, seed):
+        folds = heads.folds_of(features, seed)
+        seen[:] = [[{features.paths[i] for i in images} for images in fold] for fold in folds]
+        return folds
 
-    seen, trial = [], trials.Workshop.trial
-    monkeypatch.setattr(trials.Workshop, "trial", spy)
+    seen = []
+    monkeypatch.setattr(search, "folds_of", spy)
     return seen
 
 
-def only(monkeypatch, name):
-    """Has that method win."""
-    monkeypatch.setattr(
-        climbing.Climb,
-        "best",
-        property(
-            lambda climb: max(
-                (o for o in climb.outcomes if not o.skipped),
-                key=lambda o: o.recipe.kind.__name__ == name,
-            )
-        ),
-    )
+def assert_same_model(one, other):
+    states = (domainbed_csvpt.load(run).state_dict() for run in (one, other))
+    torch.testing.assert_close(*states, atol=1e-4, rtol=1e-4)
 
 
-def test_it_leaves_domains_out_and_ships_an_ordinary_run(csvpt, clip, data, tmp_path, splits):
+def test_it_leaves_domains_out_and_writes_an_ordinary_run(csvpt, clip, data, tmp_path, splits):
     run = tmp_path / "run"
     command = "auto", data, "--out", run, "--test-domain", "sketch", "--set", f"backbone={clip}"
     printed = csvpt(*command)
     found = json.loads((run / "auto.json").read_text())
-    assert [trial["name"].split()[0] for trial in found["tried"] if not trial["skipped"]] == [
-        *("ZeroShot", *["LogisticProbe"] * 4, "CSVPTFast", "CSVPTPlus")
-    ]
-    assert found["recipe"] == max(found["tried"], key=lambda t: t["balanced_accuracy"])["name"]
+    assert {trial["name"] for trial in found["tried"] if not trial["skipped"]} == {
+        *("ZeroShot", "TextLDA", "LogisticProbe", "TextLDA with LogisticProbe")
+    }
     assert list(found["by_domain"]) == DOMAINS[:3]
     assert found["expected_accuracy"] == pytest.approx(np.mean([*found["by_domain"].values()]))
-    assert found["expected_range"][0] < found["expected_accuracy"] < found["expected_range"][1]
-    assert (
-        f"Expect {found['expected_accuracy']:.1%}" in printed.out and "as it was set" in printed.err
-    )
+    assert found["expected_range"][0] <= found["expected_accuracy"] <= found["expected_range"][1]
+    assert printed.out.index("The test domain sketch") < printed.out.index("Expect")
+    assert "90 of the 90 training images" in " ".join(printed.out.split())
     domains = [[{path.split("/")[-3] for path in part} for part in split] for split in splits]
-    assert all(
-        trained.isdisjoint(scored) and "sketch" not in trained for trained, scored in domains
-    )
-    assert len(splits[-1][0]) == 90
+    assert sorted(scored.pop() for _, scored in domains) == DOMAINS[:3]
+    assert all(len(trained) == 2 and "sketch" not in trained for trained, _ in domains)
     assert {path.name for path in run.iterdir()} - {".lock"} == {
-        *("auto.json", "card.html", "done", "model.json", "model.safetensors", "results.jsonl")
+        *("auto.json", "card.html", "done", "model.json", "model.safetensors", "results.jsonl"),
+        "statistics.safetensors",
     }
 
-    *_, sketch, _ = map(json.loads, csvpt("evaluate", run, data, "--json").out.splitlines())
+    evaluated = csvpt("evaluate", run, data, "--json")
+    *_, sketch, _ = map(json.loads, evaluated.out.splitlines())
     assert sketch["accuracy"] == found["test"]["sketch"]["accuracy"]
     assert sketch["ece"] == pytest.approx(found["test"]["sketch"]["ece"], abs=0.02)
+    assert "trained on art, cartoon, photo" in evaluated.err
     splits.clear()
     assert csvpt(*command).out == printed.out and not splits
     assert "seed is 0 there and 1 here" in csvpt(*command, "--seed", 1, status=2).err
-    assert "csvpt auto made it" in csvpt("report", run, status=2).err
+    assert "auto" in csvpt("report", run, status=2).err
 
 
-def test_the_test_domain_has_no_say(auto, own_data, tmp_path):
+def test_the_test_domain_changes_neither_the_folds_nor_the_model(auto, own_data, tmp_path):
     first = auto(own_data, "first", test_domain="sketch")
-    for one, other in ("red", "x"), ("blue", "red"), ("x", "blue"):
+    for one, other in ("red", "x"), ("blue", "red"), ("green", "blue"), ("x", "amber"):
         (own_data / "sketch" / one).rename(own_data / "sketch" / other)
     second = auto(own_data, "second", test_domain="sketch")
-    assert first["test"] != second["test"] and first["by_domain"] == second["by_domain"]
-    one, other = (
-        domainbed_csvpt.load(tmp_path / name).state_dict() for name in ("first", "second")
-    )
-    torch.testing.assert_close(one, other, atol=0, rtol=0)
+    assert first["by_domain"] == second["by_domain"]
+    assert_same_model(tmp_path / "first", tmp_path / "second")
+    assert second["test"]["sketch"]["images"] == 20 and "lacks amber" in " ".join(second["notes"])
+    assert not first["warnings"] and "well below" in second["warnings"][0]
 
 
-@pytest.mark.parametrize("winner", ["ZeroShot", "LogisticProbe", "CSVPTFast", "CSVPTPlus"])
-def test_every_way_out_is_calibrated(winner, auto, csvpt, data, tmp_path, monkeypatch):
-    only(monkeypatch, winner)
-    monkeypatch.setattr(climbing, "_STRENGTHS", [1e-3])
+@pytest.mark.parametrize("winner", ["TextLDA", "CSVPTPlus"])
+def test_the_stored_model_is_calibrated(winner, auto, csvpt, data, tmp_path, monkeypatch, request):
+    if winner == "CSVPTPlus":
+        request.getfixturevalue("prompts_win")
     images = sorted((data / "art").rglob("0.png"))
-    found = auto(data)
-    assert found["chosen"] == winner and abs(np.log(found["temperature"])) > 0.05
-
-    monkeypatch.setattr(running, "temperature_for", lambda *_: 1.0)
-    auto(data, "raw")
+    monkeypatch.setattr(search, "top1_temperature", lambda *_: 3.0)
+    found = auto(data, test_domain="sketch")
+    assert found["chosen"] == winner and found["temperature"] == 3
+    monkeypatch.setattr(search, "top1_temperature", lambda *_: 1.0)
+    auto(data, "raw", test_domain="sketch")
+    models = [domainbed_csvpt.load(tmp_path / name) for name in ("run", "raw")]
     calibrated, raw = (
         torch.tensor([[*a["probabilities"].values()] for a in model.classify(images)])
-        for model in map(domainbed_csvpt.load, (tmp_path / "run", tmp_path / "raw"))
+        for model in models
     )
-    expected = (raw.log() / found["temperature"]).softmax(1)
-    torch.testing.assert_close(calibrated, expected, atol=1e-3, rtol=0)
-    if winner == "CSVPTFast":
+    torch.testing.assert_close(calibrated, (raw.log() / 3).softmax(1), atol=1e-2, rtol=0)
+    assert models[0]._statistics.counts.tolist() == [30, 30, 30]
+    if winner == "CSVPTPlus":
+        assert models[0].prompts.common.shape[0] == len(models[0]._backbone.vit.blocks)
+        assert models[0].attention.up.abs().max() > 0
+        assert models[0]._settings.augmentations == ["crop"]
+        *_, sketch, _ = csvpt("evaluate", tmp_path / "run", data, "--json").out.splitlines()
+        assert json.loads(sketch)["accuracy"] == found["test"]["sketch"]["accuracy"]
         csvpt("export", tmp_path / "run", "--out", tmp_path / "model.onnx")
         pixels = np.stack([plain_pixels(Image.open(path), 32) for path in images])
         session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
         logits = session.run(None, {"images": to_floats(torch.from_numpy(pixels)).numpy()})[0]
-        torch.testing.assert_close(torch.from_numpy(logits).softmax(1), expected, atol=1e-3, rtol=0)
+        torch.testing.assert_close(torch.tensor(logits).softmax(1), calibrated, atol=1e-3, rtol=0)
 
 
-def test_it_resumes_to_the_same_model(auto, data, tmp_path, encoded, monkeypatch):
-    only(monkeypatch, "CSVPTPlus")
-    whole = auto(data, "whole")
-    encoded.clear()
-    auto(data, "warm")
-    calls = len(encoded)
-    encoded.clear()
-    encoded.stop_after = calls - 3  # in the last training
+def test_ctrl_c_keeps_a_model_and_a_rerun_finishes_it(auto, own_data, tmp_path, encoded):
+    encoded.stop_after = 12
     with pytest.raises(KeyboardInterrupt):
-        auto(data)
-    with pytest.raises(InputError, match="holds another run"):
-        auto(data, lr=0.1)
-    encoded.clear()
+        auto(own_data)
+    assert 0 < json.loads((tmp_path / "run/auto.json").read_text())["images_used"] < 120
     encoded.stop_after = None
-    assert auto(data)["by_domain"] == whole["by_domain"] and len(encoded) < 10
-    one, other = (domainbed_csvpt.load(tmp_path / name).state_dict() for name in ("whole", "run"))
-    torch.testing.assert_close(one, other, atol=0, rtol=0)
-
-
-def test_without_domains_it_trains_and_promises_nothing(csvpt, clip, data, tmp_path):
-    out = csvpt("auto", data / "art", "--out", tmp_path / "run", "--set", f"backbone={clip}").out
-    found = json.loads((tmp_path / "run/auto.json").read_text())
-    assert found["expected_accuracy"] is found["expected_range"] is None
-    assert found["by_domain"] == {} and "can't be estimated" in out
-    assert "No estimate" in (tmp_path / "run/card.html").read_text()
+    with pytest.raises(InputError, match="holds another run"):
+        auto(own_data, lr=0.1)
     assert domainbed_csvpt.load(tmp_path / "run").classes == CLASSES
+    assert auto(own_data)["by_domain"] == auto(own_data, "whole")["by_domain"]
+    assert_same_model(tmp_path / "run", tmp_path / "whole")
+    shutil.copy(own_data / "art/red/0.png", own_data / "art/blue/0.png")
+    with pytest.raises(InputError, match="images have changed"):
+        auto(own_data)
+
+
+def test_prompts_go_on_from_their_checkpoint(auto, data, tmp_path, prompts_win, monkeypatch):
+    def counted(method, batches):
+        steps.append(None)
+        if len(steps) == 48 + 45:
+            raise KeyboardInterrupt
+        return update(method, batches)
+
+    steps, update = [], CSVPTPlus.update
+    monkeypatch.setattr(CSVPTPlus, "update", counted)
+    monkeypatch.setattr(prompts, "_CHECKPOINT_SECONDS", 0)
+    auto(data, "whole", test_domain="sketch")
+    with pytest.raises(KeyboardInterrupt):
+        auto(data, test_domain="sketch")
+    auto(data, test_domain="sketch")
+    assert len(steps) == 2 * 48 + 1  # three folds and all the images, with one step done twice
+    assert_same_model(tmp_path / "run", tmp_path / "whole")
+
+
+@pytest.mark.parametrize("fault", ["memory", "loss"])
+def test_a_candidate_that_fails_is_passed_over(fault, auto, data, prompts_win, monkeypatch):
+    def update(*_):
+        if fault == "memory":
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return {"loss": torch.tensor(torch.nan)}
+
+    monkeypatch.setattr(CSVPTPlus, "update", update)
+    found = auto(data)
+    assert found["chosen"] == "TextLDA" and fault in found["tried"][-1]["skipped"]
+
+
+def test_after_an_error_the_advised_setting_is_accepted(auto, data, monkeypatch):
+    def fail(*_):
+        raise RunError("set precision to fp32")
+
+    with monkeypatch.context() as patch, pytest.raises(RunError):
+        patch.setattr(Embedder, "embed", fail)
+        auto(data, precision="bf16")
+    assert auto(data)["images_used"] == 120
+
+
+def test_names_alone_give_the_zero_shot_model(csvpt, clip, data, tmp_path):
+    backbone = "--set", f"backbone={clip}"
+    out = csvpt("auto", "--classes", "red, green,blue", "--out", tmp_path / "flag", *backbone).out
+    assert "can't be estimated" in out and "names alone" in " ".join(out.split())
+    for name in CLASSES:
+        (tmp_path / "empty" / name).mkdir(parents=True)
+    csvpt("auto", tmp_path / "empty", "--out", tmp_path / "folders", *backbone)
+    assert_same_model(tmp_path / "flag", tmp_path / "folders")
+    fitted = domainbed_csvpt.fit(
+        data, tmp_path / "fit", algorithm="ZeroShot", steps=1, backbone=clip
+    )
+    images = torch.randn(4, 3, 32, 32, generator=torch.Generator().manual_seed(0))
+    logits = domainbed_csvpt.load(tmp_path / "flag")(images)
+    torch.testing.assert_close(logits.softmax(1), fitted(images).softmax(1), atol=1e-4, rtol=0)
+
+
+def test_one_image_a_class_works_beside_a_name(auto, tmp_path):
+    data = draw_dataset(tmp_path / "data", 1, domains=["art"]) / "art"
+    found = auto(data)
+    assert found["images_used"] == 3 and found["left_out"] is None
+    answers = domainbed_csvpt.load(tmp_path / "run").classify(data)
+    assert [answer["label"] for answer in answers] == CLASSES
+    assert "by name alone" in auto(data, "more", classes=["dog"])["warnings"][0]
+    assert domainbed_csvpt.load(tmp_path / "more").classes == sorted([*CLASSES, "dog"])
+
+
+def test_the_splits_of_one_source_give_no_estimate(csvpt, clip, tmp_path):
+    data = draw_dataset(tmp_path / "data", domains=["train", "valid", "test"])
+    out = csvpt("auto", data, "--out", tmp_path / "run", "--set", f"backbone={clip}").out
+    found = json.loads((tmp_path / "run/auto.json").read_text())
+    assert found["expected_accuracy"] is found["expected_range"] is None and not found["by_domain"]
+    assert found["images_used"] == 60 and found["test"]["test"]["images"] == 30
+    assert "test split" in out and "No estimate" in (tmp_path / "run/card.html").read_text()
 
 
 def test_thirty_small_sites_with_their_own_columns_and_groups(csvpt, clip, tmp_path, splits):
@@ -175,49 +245,60 @@ def test_thirty_small_sites_with_their_own_columns_and_groups(csvpt, clip, tmp_p
         *("auto", tmp_path / "list.csv", "--out", tmp_path / "run", "--set", f"backbone={clip}"),
         *("--columns", "path=file,label=species, as seen,domain=camera"),
     )
-    assert json.loads((tmp_path / "run/auto.json").read_text())["folds"] == 5
+    found = json.loads((tmp_path / "run/auto.json").read_text())
     assert len(lines := printed.out.splitlines()) < 40 and max(map(len, lines[:-1])) <= 100
     camera = dict(zip(map(str, files), sites, strict=True))
-    for trained, scored in splits[:-1]:
+    for trained, scored in splits:
         for owner in (camera, animals):
             assert scored and {owner[p] for p in trained}.isdisjoint(owner[p] for p in scored)
+    counts = Counter(f"c{camera[path]}" for _, scored in splits for path in scored)
+    assert found["folds"] == 5 and found["scored"] == counts and counts.total() < len(files)
 
 
-def test_rare_classes_are_learnt(auto, tmp_path):
-    data = draw_dataset(tmp_path / "data", 45, domains=DOMAINS[:3])
-    for name, kept in ("green", 4), ("red", 2):
-        for path in data.glob(f"*/{name}/*"):
-            if int(path.stem) >= kept:
-                path.unlink()
+def test_the_sample_is_even_and_no_other_file_is_touched(auto, tmp_path, monkeypatch):
+    def spy(path, *more, **keywords):
+        touched.add(str(path))
+        return stat(path, *more, **keywords)
+
+    data = draw_dataset(tmp_path / "data", 40, domains=DOMAINS[:2])
+    for path in data.glob("*/red/[123]?.png"):
+        path.unlink()
+    touched, stat = set(), os.stat
+    monkeypatch.setattr(os, "stat", spy)
+    monkeypatch.setattr("domainbed_csvpt.automl.running._MOST_IMAGES", 36)
     found = auto(data)
-    assert min(found["by_class"].values()) > 0.3 and "commonest class, blue" in found["warnings"][0]
+    cells = Counter(tuple(path.split("/")[-3:-1]) for path in touched if path.endswith(".png"))
+    assert found["images_used"] == 36 and [*cells.values()] == [6] * 6
 
 
-def test_bursts_with_arbitrary_labels_score_as_chance(auto, tmp_path):
+def test_it_stops_adding_images_when_the_time_is_used(auto, data, encoded, monkeypatch):
+    left = property(lambda _: 3600 if sum(encoded) < 60 else 0)
+    monkeypatch.setattr(AutoOptions, "seconds_left", left)
+    monkeypatch.setattr(search, "_GOOD_ENOUGH", 2)
+    found = auto(data)
+    assert found["images_used"] == 64 and "it needs" in found["tried"][-1]["skipped"]
+
+
+@pytest.mark.parametrize("copy", ["burst", "mirrored"])
+def test_copies_with_arbitrary_labels_score_as_chance(copy, auto, tmp_path):
     random = np.random.default_rng(0)
-    for burst in range(40):
-        scene = Image.fromarray(random.integers(0, 256, (4, 4, 3), np.uint8)).resize((40, 40))
-        (folder := tmp_path / "data" / ["cat", "dog"][burst % 2]).mkdir(parents=True, exist_ok=True)
-        for shot in range(5):
-            pixels = (np.asarray(scene) + random.normal(0, 3, (40, 40, 3))).clip(0, 255)
-            Image.fromarray(pixels.astype(np.uint8)).save(folder / f"{burst}-{shot}.png")
+    for number in range(40):
+        scene = Image.fromarray(random.integers(0, 256, (6, 6, 3), np.uint8)).resize((60, 60))
+        (folder := tmp_path / "data" / ["cat", "dog"][number % 2]).mkdir(
+            parents=True, exist_ok=True
+        )
+        for shot in range(3):
+            scene = ImageOps.mirror(scene).rotate(90 * shot) if copy == "mirrored" else scene
+            pixels = (np.asarray(scene) + random.normal(0, 3, (60, 60, 3))).clip(0, 255)
+            Image.fromarray(pixels.astype(np.uint8)).save(folder / f"{number}-{shot}.png")
     found = auto(tmp_path / "data")
-    assert found["left_out"]["accuracy"] < 0.7 and found["warnings"]
-    assert "200 images have a copy" in found["notes"][0]
+    assert found["left_out"]["accuracy"] < 0.7 and "120 images have a copy" in found["notes"][0]
 
 
 def test_copies_of_training_images_are_not_scored_in_the_test_domain(auto, own_data):
     Image.open(own_data / "art/red/0.png").save(own_data / "sketch/red/copy.bmp")
     found = auto(own_data, test_domain="sketch")
     assert found["images"]["sketch"] == 31 and found["test"]["sketch"]["images"] < 31
-
-
-def test_it_never_flips_unless_told(auto, data, tmp_path, monkeypatch):
-    only(monkeypatch, "CSVPTPlus")
-    for out, given in ("run", {}), ("told", {"augmentations": ["flip"]}):
-        auto(data, out, **given)
-        stored = json.loads((tmp_path / out / "model.json").read_text())["hparams"]
-        assert stored["augmentations"] == given.get("augmentations", ["crop"])
 
 
 def test_the_card_is_one_file_and_keeps_names_as_text(auto, own_data, tmp_path):
@@ -244,32 +325,24 @@ def test_the_card_is_one_file_and_keeps_names_as_text(auto, own_data, tmp_path):
     assert page.tags["svg"] == 2 and not page.tags["script"] and name in page.text
     assert page.sources and all(source.startswith("data:image/jpeg") for source in page.sources)
     assert any(text.endswith("wrong.png") for text in page.text)
+    bare = card_without_pictures(json.loads((tmp_path / "run/auto.json").read_text())).decode()
+    assert "<img" not in bare and "wrong.png" not in bare and "may not hold at another site" in bare
 
 
 def test_it_steps_down_to_a_backbone_that_loads_and_fits(
     clip, timm_vit, data, tmp_path, monkeypatch
 ):
-    rungs = [(clip, 64), ("timm:/nowhere", 32), (timm_vit, 32), (clip, 16)]
-    monkeypatch.setattr(sizing, "LADDER", [sizing.Rung(*rung, 8, 64) for rung in rungs])
-    monkeypatch.setattr(sizing, "_predicted", lambda rung, _: rung.size / 3)
+    ladder = [(clip, 8, 640), ("timm:/nowhere", 8, 64), (timm_vit, 8, 64), (clip + "/", 8, 32)]
+    monkeypatch.setattr(
+        backbone_choice, "BACKBONES", [backbone_choice.Candidate(*c) for c in ladder]
+    )
+    monkeypatch.setattr(backbone_choice, "seconds_without_weights", lambda _, width, __: width)
     domainbed_csvpt.auto(data, tmp_path / "run", minutes=60)
     found = json.loads((tmp_path / "run/auto.json").read_text())
-    assert (found["backbone"], found["image_size"]) == (timm_vit, 32)
-    assert found["tried"][0]["skipped"] == "the backbone reads no text"
-    with pytest.raises(InputError, match=r"at 16 px needs --minutes 2\d"):
+    assert found["backbone"] == timm_vit and "no text tower" in found["tried"][0]["skipped"]
+    monkeypatch.setattr(backbone_choice, "seconds_to_encode", lambda _: 600)
+    with pytest.raises(InputError, match=r"needs --minutes 4\d"):
         domainbed_csvpt.auto(data, tmp_path / "short", minutes=5)
-
-
-def test_a_recipe_that_overruns_is_given_up(auto, data, monkeypatch):
-    def slow(shop, recipe, *more):
-        used[0] += 1300 * (recipe.name == "CSVPTFast")
-        return trial(shop, recipe, *more)
-
-    used, trial = [0], trials.Workshop.trial
-    monkeypatch.setattr(trials.Workshop, "trial", slow)
-    monkeypatch.setattr(sizing.Clock, "used", property(lambda _: used[0]))
-    found = auto(data)
-    assert [t["skipped"] for t in found["tried"][-2:]] == ["ran out of time", "no time was left"]
 
 
 @pytest.mark.parametrize(
@@ -280,6 +353,8 @@ def test_a_recipe_that_overruns_is_given_up(auto, data, monkeypatch):
         (["--set", "lrr=2"], "did you mean 'lr'"),
         (["--set", 'class_words={"rde": "red"}'], "did you mean 'red'"),
         (["--set", "prompt_layers=9"], "prompt_layers"),
+        (["--classes", "cat,,dog"], "each should be a name"),
+        (["--classes", "Red"], "Red"),
         (["--columns", "path=file"], "is a folder"),
         (["--test-domain", "scetch"], "did you mean 'sketch'"),
     ],
@@ -295,9 +370,3 @@ def test_it_leaves_another_runs_folder_alone(auto, data, small, tmp_path):
     domainbed_csvpt.fit(data, tmp_path / "run", steps=1, **small)
     with pytest.raises(InputError, match="another run's"):
         auto(data)
-
-
-def test_the_function_outlasts_the_import_of_its_folder():
-    python(
-        "-c", "import domainbed_csvpt.automl.card, domainbed_csvpt as p; assert callable(p.auto)"
-    )

@@ -11,7 +11,7 @@ from support import CLASSES, DOMAINBED, IMAGENET, needs_domainbed, python, read_
 from torchvision.transforms import functional as TF
 
 from domainbed_csvpt import fit, load
-from domainbed_csvpt.automl import climbing
+from domainbed_csvpt.automl import prompts
 from domainbed_csvpt.cli import demo
 from domainbed_csvpt.cli.commands import app
 
@@ -128,7 +128,7 @@ def test_doctor_reports_what_is_amiss(tmp_path):
 def test_the_demo_prints_both_accuracies(own, left_out, csvpt, data, clip, monkeypatch, tmp_path):
     for name, value in (("_BACKBONE", clip), ("_IMAGE_SIZE", 32), ("_STEPS", 3)):
         monkeypatch.setattr(demo, name, value)
-    monkeypatch.setattr(climbing, "_MOST_STEPS", 2)
+    monkeypatch.setattr(prompts, "_MOST_STEPS", 2)
     out = csvpt("demo", "--card", tmp_path / "card.html", *(["--data", data] if own else [])).out
     assert out.endswith("card.html\n") and "Model card" in (tmp_path / "card.html").read_text()
     assert re.findall(rf"^(\w+) +[\d.]+% on {left_out}", out, re.M) == ["LinearProbe", "CSVPT"]

@@ -1,1 +1,1 @@
-"""From a folder to a model that says how well it will do at a new domain."""
+"""`csvpt auto`: trains the best model that the time allows, and measures it."""

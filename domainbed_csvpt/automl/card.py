@@ -1,4 +1,4 @@
-"""`card.html`: one file, with no script and no link, that says what the model is worth."""
+"""Draws `card.html`: one file, with no script and no link, that says how good the model is."""
 
 import base64
 import io
@@ -7,53 +7,49 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from jinja2 import Environment, PackageLoader, StrictUndefined
-from markupsafe import Markup
 
 from ..data.decoding import open_image
-from ..data.splits import Indices
-from ..display import duration, visible
+from ..data.domains import Domain
+from ..features.sets import FeatureSet
 from ..runs.predictions import Predictions
-from .pool import Pool
-from .wording import findings_in_words
+from ..templates import render
+from .wording import findings_in_words, tried_in_words
 
 _MISTAKES = 12
 _SIDE = 200
 
 
-def card_of(found: Mapping[str, Any], mistakes: Sequence[Mapping[str, Any]]) -> bytes:
-    pages = Environment(
-        loader=PackageLoader(__name__.rpartition(".")[0], "."),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        finalize=lambda value: value if isinstance(value, Markup) else visible(str(value)),
-    )
-    pages.filters |= {"percent": "{:.1%}".format, "number": "{:,}".format, "duration": duration}
-    page = pages.get_template("card.html")
-    return page.render(**found, sentences=[*findings_in_words(found)], mistakes=mistakes).encode()
+def card_of(found: Mapping[str, Any], mistakes: Sequence[Mapping[str, Any]] | None) -> bytes:
+    values = {"scored": {}, **found, "sentences": [*findings_in_words(found)]}
+    return render(
+        __package__, "card.html", **values, mistakes=mistakes, score=tried_in_words
+    ).encode()
+
+
+def card_without_pictures(found: Mapping[str, Any]) -> bytes:
+    """Return the card of an `auto.json`, without the pictures and paths of its mistakes."""
+    return card_of(found, None)
 
 
 def surest_mistakes(
-    pool: Pool, images: Indices, found: Predictions, clusters: Indices, classes: Sequence[str]
+    found: Predictions, images: FeatureSet, files: Domain, classes: Sequence[str]
 ) -> list[dict[str, Any]]:
-    """`found` and `clusters` are those of `images`. A cluster is shown once."""
+    """Return the most confident wrong predictions, with at most one of each group."""
+    assert images.groups is not None
     wrong = np.flatnonzero(found.predicted != found.labels)
     wrong = wrong[np.argsort(-found.confidences.numpy()[wrong], kind="stable")]
-    firsts = np.sort(np.unique(clusters[wrong], return_index=True)[1])
     mistakes = []
-    for i in wrong[firsts[:_MISTAKES]]:
-        path, domain = pool.paths[images[i]], pool.domains[pool.owners[images[i]]]
-        picture, file = open_image(path, domain.as_domainbed, domain.bit_depth), io.BytesIO()
+    for i in wrong[np.sort(np.unique(images.groups[wrong], return_index=True)[1])[:_MISTAKES]]:
+        picture = open_image(images.paths[i], files.as_domainbed, files.bit_depth)
         picture.thumbnail((_SIDE, _SIDE))
-        picture.info.clear()  # a camera's notes are not for the card's readers
-        picture.save(file, "JPEG", quality=80)
+        picture.info.clear()  # a camera's metadata are private
+        picture.save(file := io.BytesIO(), "JPEG", quality=80)
         mistakes.append(
             {
                 "picture": base64.b64encode(file.getvalue()).decode(),
-                "path": os.sep.join(path.split(os.sep)[-3:]),
+                "path": os.sep.join(images.paths[i].split(os.sep)[-3:]),
                 "label": classes[int(found.labels[i])],
-                "guess": classes[int(found.predicted[i])],
+                "predicted": classes[int(found.predicted[i])],
                 "confidence": float(found.confidences[i]),
             }
         )

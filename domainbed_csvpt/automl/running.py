@@ -1,202 +1,236 @@
-"""`auto` from end to end: choose, compare, train the winner, and say what it is worth."""
+"""Runs `auto` from start to end, and writes its run folder."""
 
 import hashlib
 import json
 import os
 import shutil
 import time
+from collections import Counter
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
-from tqdm import tqdm
 
 from .. import __version__
-from ..backbones import Backbone, stored_backbone
-from ..config import MINUTES
-from ..data.copies import clusters_of, group_mates, members_of, near_copies
+from ..config import CLASSES_KEY, DOMAINS_KEY, MINUTES
+from ..data.copies import group_mates, members_of
 from ..data.domains import digest, sizes_of
 from ..data.reading import readable
-from ..data.splits import Indices
 from ..display import notify
 from ..errors import InputError, naming_memory
+from ..features.embedding import Embedder, logits_of
 from ..files import write_json, write_whole
+from ..hardware import default_device
 from ..methods.base import Method
-from ..methods.csvpt_fast import CSVPTFast
-from ..methods.csvpt_plus import CSVPTPlus
-from ..model.class_text import class_words
 from ..model.classifier import Classifier
-from ..runs.folder import AUTO, CARD, DESCRIPTION, FORMAT, RunFolder
+from ..runs.folder import AUTO, CARD, FORMAT, RunFolder, check_format
+from ..runs.identity import (
+    FILES_KEY,
+    IMAGES_KEY,
+    check_identity,
+    check_same,
+    images_digest,
+    listing_digest,
+)
 from ..runs.integrity import finished_records
 from ..runs.loading import load
+from ..runs.saving import write_model
 from ..runs.scores import from_logits, part_of, scores_of
-from ..training.prepare import RunData, prepare
-from .assessing import assess
-from .calibration import temperature_for, with_temperature
+from ..training.prepare import RunData, header_of
+from .backbone_choice import choose_backbone
 from .card import card_of, surest_mistakes
-from .climbing import Climb
-from .folds import Fold, folds_of
-from .request import AutoOptions
-from .sizing import Clock, choose_backbone
-from .state import State
-from .trials import WORK, Workshop
+from .estimate import NO_ESTIMATES, below_estimate, estimate
+from .heads import joined
+from .options import AutoOptions
+from .sample import Sample, checked, class_counts, clusters_in, draw, list_images
+from .search import WORK, Search
 
-_FINAL = "all images"
+_MOST_IMAGES = 50_000  # their features and thumbnails are held in memory
+_FAILED = "failed"  # in WORK: the run ended in an error, so other arguments may take the folder
 
 
 def auto(
-    data: str | os.PathLike[str],
-    out: str | os.PathLike[str],
+    data: str | os.PathLike[str] | None = None,
+    out: str | os.PathLike[str] | None = None,
     *,
     minutes: float = MINUTES,
     test_domain: str | Sequence[str] | None = None,
     seed: int = 0,
     columns: Mapping[str, str] | None = None,
+    classes: Sequence[str] = (),
+    images: str | os.PathLike[str] | None = None,
     **settings: Any,
 ) -> Classifier:
     """Train the best model that `minutes` allow, write the run folder `out`, and `load` it.
 
-    `data` is a folder or a CSV file, with or without domains, and `columns` a CSV file's own names,
-    such as {"label": "species"}. `auto.json` and `card.html` in `out` say what to expect at a new
-    domain. Called again with the same arguments, it resumes.
+    `data` is a folder or a CSV file. `columns` are a CSV file's own names, such as
+    {"label": "species"}, and `images` is the folder of its images. `classes` are names that need
+    no images. Called again with the same arguments, it resumes.
     """
+    if out is None or isinstance(classes, str):
+        raise InputError('give a run folder, and classes as a list: out="run", classes=["a", "b"]')
     tests = [test_domain] if isinstance(test_domain, str) else test_domain or []
-    request = AutoOptions(Path(data), Path(out), minutes, tests, seed, columns or {}, settings)
-    run_auto(request, time.monotonic())
+    source, folder = (None if path is None else Path(path) for path in (data, images))
+    run_auto(
+        AutoOptions(
+            source, Path(out), minutes, tests, seed, columns or {}, settings, classes, folder
+        )
+    )
     return load(out)
 
 
 @naming_memory()
-def run_auto(request: AutoOptions, began: float) -> dict[str, Any]:
-    """Gives what `auto.json` holds. `began` is by `time.monotonic`."""
-    clock, data = Clock(began, 60 * request.minutes), _read(request)
-    groups = hashlib.sha256(group_mates(data.domains).tobytes()).hexdigest()[:16]
-    asked = {"minutes": request.minutes, "seed": request.seed, "test_envs": data.tests}
-    asked |= {"data_digest": digest(data.domains), "groups": groups, **request.given}
-    with (run := RunFolder(request.out)).claimed():
-        state = State(run, asked)
-        if run.is_done:
-            finished_records(run)
-            return state.stored
-        for note in data.notes:
-            notify(note)
-        backbone, why = _backbone(request, data, clock, state)
-        notify(f"using {why}")
-        shop = Workshop(request, data, backbone)
-        clusters = _clusters(shop, [i for i in range(len(data.domains)) if i not in data.tests])
-        sources, pool = shop.sources, shop.pool
-        folds = folds_of(
-            pool.labels[sources], pool.owners[sources], clusters[sources], request.seed
+def run_auto(options: AutoOptions) -> dict[str, Any]:
+    """Return the content of `auto.json`."""
+    data, settings = list_images(options), options.settings(Method)
+    asked = {"minutes": options.minutes, "seed": options.seed, "test_envs": data.tests}
+    asked |= {"groups": hashlib.sha256(group_mates(data.domains).tobytes()).hexdigest()[:16]}
+    asked |= {FILES_KEY: listing_digest(data.domains), **options.given}
+    asked |= {CLASSES_KEY: data.classes, DOMAINS_KEY: data.names}
+    with (run := RunFolder(options.out)).claimed():
+        earlier = _earlier_attempt(run, json.loads(json.dumps(asked)), data, options)
+        if run.is_done and "sample" not in earlier:
+            return earlier
+        choice = None if run.is_done else choose_backbone(options, data, earlier)
+        reach = max(int(2 * 60 * options.minutes / choice.seconds), 64) if choice else 0
+        size = earlier.get("sample", {}).get("size") or min(reach, _MOST_IMAGES)
+        (sample, notes), (tests, test_notes) = (
+            checked(draw(data, is_test, size, options.seed), settings) for is_test in (False, True)
         )
-        climb = Climb(shop, [Fold(sources[a], sources[b]) for a, b in folds], clock, state.decide)
-        climb.run()
-        head = {"format": FORMAT, "version": __version__, "request": asked, "why": why}
-        found = _conclude(climb, clusters, head, run)
+        identity = {"size": size, IMAGES_KEY: images_digest([sample.files, tests.files])}
+        identity |= choice.backbone.identity if choice else {}
+        check_identity(earlier.get("sample", {}), identity, run.path)
+        if choice is None:
+            return earlier
+        data = replace(data, notes=[*data.notes, *notes, *test_notes])
+        for note in [*data.notes, f"using {choice.why}"]:
+            notify(note)
+        search = Search(options, choice, list(data.classes), sample, len(tests))
+        if not earlier:
+            shutil.rmtree(run.path / WORK, ignore_errors=True)
+        start = {"format": FORMAT, "version": __version__, "request": asked, "sample": identity}
+        try:
+            for _ in search.improvements():
+                if len(search.features) >= earlier.get("images_used", 0):
+                    _write(run, search, data, start)
+            found = _write(run, search, data, start | _test(search, data, tests))
+        except (InputError, RuntimeError, MemoryError):
+            (run.path / WORK).mkdir(exist_ok=True)
+            (run.path / WORK / _FAILED).touch()
+            raise
+        _write_record(run, search, data)
         run.mark_done()
-        shutil.rmtree(run.path / WORK)
+        shutil.rmtree(run.path / WORK, ignore_errors=True)
+    for note in found["notes"][len(data.notes) :]:
+        notify(note)
     return found
 
 
-def _read(request: AutoOptions) -> RunData:
-    data = prepare(
-        request.data, request.out, request.test_domains, request.columns, seed=request.seed
-    )
-    class_words(data.classes, request.settings(CSVPTPlus))
-    domains, notes = readable(data.domains, data.classes, request.settings(Method))
-    if empty := [domain.name for domain in domains if not domain.paths]:
-        raise InputError(f"no image of {empty[0]} can be read: take it out")
-    trained = {int(y) for i, d in enumerate(domains) if i not in data.tests for y in d.labels}
-    if len(trained) < 2:
-        raise InputError("the training images are all of one class, and a classifier needs two")
-    return replace(data, domains=domains, notes=notes)
-
-
-def _backbone(
-    request: AutoOptions, data: RunData, clock: Clock, state: State
-) -> tuple[Backbone, str]:
-    if earlier := state.stored.get("backbone"):
-        return stored_backbone(*earlier[:-1]), earlier[-1]
-    backbone, why = choose_backbone(request, data.domains, clock)
-    for kind in (CSVPTFast, CSVPTPlus) if backbone.is_vit else ():
-        kind.check(backbone, data.classes, request.settings(kind, head_start="means"))
-    facts = [backbone.name, backbone.image_size, backbone.fingerprint, backbone.revision, why]
-    state.decide("backbone", lambda: facts)
-    return backbone, why
-
-
-def _clusters(shop: Workshop, numbers: Sequence[int]) -> Indices:
-    """Of all the images. Only those of these domains are compared."""
-    domains = [shop.data.domains[i] for i in numbers]
-    images = np.flatnonzero(np.isin(shop.pool.owners, numbers))
-    pairs = near_copies(domains, shop.features[images].cpu()), group_mates(domains)
-    return clusters_of(len(shop.pool.paths), *(images[part] for part in pairs))
-
-
-def _conclude(
-    climb: Climb, clusters: Indices, found: dict[str, Any], run: RunFolder
+def _earlier_attempt(
+    run: RunFolder, asked: dict[str, Any], data: RunData, options: AutoOptions
 ) -> dict[str, Any]:
-    shop, best = climb.shop, climb.best
-    data, pool, recipe = shop.data, shop.pool, best.recipe
-    scored, logits = np.concatenate([fold.scored for fold in climb.folds]), torch.cat(best.logits)
-    before = from_logits(logits, pool.labels[scored])
-    temperature = temperature_for(logits, before.labels)
-    after = from_logits(logits / temperature, pool.labels[scored])
-    tested = np.flatnonzero(np.isin(pool.owners, data.tests))
-    with tqdm(desc="Training on all", total=recipe.steps, unit="step", delay=2, leave=False) as bar:
-        test_logits = shop.trial(recipe, _FINAL, shop.sources, tested, lambda _: bar.update())
-    notes = list(data.notes)
-    if tied := sum(map(len, members_of(clusters))):
-        notes.append(f"{tied:,} images have a copy, a near copy or a group, which no split cuts")
-    counts = np.bincount(pool.labels[shop.sources], minlength=len(data.classes)).tolist()
+    """Return the folder's `auto.json`, if it can be built on. Raise if it is another run's."""
+    if not (path := run.path / AUTO).exists():
+        run.refuse_foreign()
+        if run.has_checkpoint or run.is_done:
+            raise InputError(f"{run.path} holds another run's files: choose a new folder")
+        return {}
+    if (run.path / WORK / _FAILED).exists() and not run.is_done:
+        return {}
+    try:
+        found = json.loads(path.read_bytes())
+        version, stored = found["format"], dict(found["request"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{path} is damaged: start again in a new folder") from error
+    check_format(version, path)
+    if "sample" not in found:  # the first release read every image, and recorded their sizes
+        asked[FILES_KEY] = digest(readable(data.domains, (), options.settings(Method))[0])
+    check_same(stored, asked, run.path)
+    if run.is_done:
+        finished_records(run)
+    return found if run.is_done or "sample" in found else {}
+
+
+def _write(run: RunFolder, search: Search, data: RunData, start: dict[str, Any]) -> dict[str, Any]:
+    """Write `auto.json`, the card and the best model so far, and return the first."""
+    features, options, mistakes = search.features, search.options, []
+    counts = np.delete(class_counts(data), data.tests, 0).sum(0).tolist()
+    notes, scored = [*data.notes, *search.notes], Counter[str]()
+    if features.groups is not None and (tied := sum(map(len, members_of(features.groups)))):
+        notes.append(f"{tied:,} images have a copy or a group, and stay in one split with it")
+    found = {"test": {}, **start, **NO_ESTIMATES}
+    if search.left_out:
+        images, logits = joined(search.left_out)
+        own, labels = features[images], search.sample.files.labels[images]
+        after = from_logits(logits / search.temperature, labels)
+        found |= estimate(after, own, data) | {"ece_before": from_logits(logits, labels).ece()}
+        mistakes = surest_mistakes(after, own, search.sample.files, data.classes)
+        scored.update(data.names[d] for d in own.domains)
+    found["warnings"] = [*below_estimate(found), *found["warnings"]]
+    if any(counts) and (bare := [c for c, n in zip(data.classes, counts, strict=True) if not n]):
+        found["warnings"].append(f"{', '.join(bare)}: known by name alone, and never scored.")
     found |= {
-        "chosen": recipe.kind.__name__,
-        "recipe": recipe.name,
-        "backbone": shop.backbone.name,
-        "image_size": shop.backbone.image_size,
-        **assess(after, pool.owners[scored], clusters[scored], data.names, data.classes),
-        "temperature": temperature,
-        "ece_before": before.ece(),
-        "test": _test_scores(shop, tested, test_logits, temperature, notes),
+        "chosen": search.recipe.split()[0],
+        "recipe": search.recipe,
+        "backbone": search.backbone.name,
+        "image_size": search.backbone.image_size,
+        "why": search.choice.why,
+        "temperature": search.temperature,
         "dataset": data.source.resolve().name,
         "images": sizes_of(data.domains),
+        "images_used": len(features),
+        "scored": dict(scored),
         "class_images": dict(zip(data.classes, counts, strict=True)),
         "notes": notes,
-        "folds": len(climb.folds),
-        "tried": [outcome.described() for outcome in climb.outcomes],
-        "seconds": climb.clock.used,
+        "folds": len(search.folds),
+        "tried": list(search.tried.values()),
+        "seconds": time.monotonic() - options.began,
     }
-    for note in notes[len(data.notes) :]:
-        notify(note)
-    # This file comes first, and marks the others as ours if the process ends among them.
-    write_json(run.path / AUTO, found)
-    mistakes = surest_mistakes(pool, scored, after, clusters[scored], data.classes)
-    write_whole(run.path / CARD, card_of(found, mistakes))
-    final = shop.folder(recipe, _FINAL)
-    description = json.loads((final.path / DESCRIPTION).read_bytes())
-    run.write_model(with_temperature(final.read_tensors(), temperature), description)
-    run.write_records(final.read_records())
+
+    def write() -> None:
+        write_json(run.path / AUTO, found)  # first, since it marks the other files as ours
+        write_model(run, search.model, found["chosen"], search.statistics)
+        write_whole(run.path / CARD, card_of(found, mistakes if search.left_out else None))
+
+    with ThreadPoolExecutor(1) as pool:  # so that Ctrl-C waits until the files agree
+        pool.submit(write).result()
     return found
 
 
-def _test_scores(
-    shop: Workshop, images: Indices, logits: Tensor, temperature: float, notes: list[str]
-) -> dict[str, Any]:
-    """Without the images that have a copy or a group among those trained on."""
-    if not len(images):
+def _test(search: Search, data: RunData, tests: Sample) -> dict[str, Any]:
+    """Score the test images that the time allows, except those with a copy in training."""
+    if not len(tests):
         return {}
-    data, pool, clusters = shop.data, shop.pool, _clusters(shop, range(len(shop.data.domains)))
-    if known := int((is_known := np.isin(clusters[images], clusters[shop.sources])).sum()):
-        notes.append(
-            f"{known:,} test images have a copy or a group in training, and are not scored"
-        )
-    before, after = (from_logits(logits / t, pool.labels[images]) for t in (1, temperature))
-    return {
-        data.names[i]: scores_of(part_of(after, own), clusters[images][own], data.classes)
-        | {"ece_before": part_of(before, own).ece()}
+    seconds = search.options.seconds_left - 2 * search.fitting_seconds - 1
+    deadline = time.monotonic() + max(seconds, 32 * search.seconds)
+    model, trained = search.model.to(default_device()), search.features
+    own = Embedder(model).embed([tests.files], None, deadline)
+    logits, labels = logits_of(model, own), tests.files.labels[: len(own)]
+    parts = [(search.sample, len(trained)), (tests, len(own))]
+    clusters = clusters_in(parts, torch.cat([trained.x, own.x]))
+    is_new = ~np.isin(groups := clusters[len(trained) :], clusters[: len(trained)])
+    if known := int((~is_new).sum()):
+        search.notes.append(f"{known:,} test images are not scored: a copy or group is in training")
+    before, after = (from_logits(logits * t, labels) for t in (search.temperature, 1))
+    scores = {
+        data.names[i]: scores_of(part_of(after, part), groups[part], data.classes)
+        | {"ece_before": part_of(before, part).ece()}
         for i in data.tests
-        if (own := (pool.owners[images] == i) & ~is_known).any()
+        if (part := (tests.domain_ids[: len(own)] == i) & is_new).any()
     }
+    return {"test": scores, "test_is_split": all(data.domains[i].split for i in data.tests)}
+
+
+def _write_record(run: RunFolder, search: Search, data: RunData) -> None:
+    """Write `results.jsonl`. Its digests are of the images that the model was trained on."""
+    used = set(search.features.paths)
+    domains = [domain.without(set(domain.paths) - used) for domain in data.domains]
+    args = replace(data, domains=domains).args(run.path) | {"seed": search.options.seed}
+    args |= {"algorithm": search.recipe.split()[0], "steps": 1}
+    header = header_of(search.model._settings, search.backbone, data.classes, data.names, **args)
+    header["args"]["holdout_fraction"] = 0
+    run.write_records([{"step": 0, **header}])

@@ -1,7 +1,6 @@
-"""Tries a sweep's settings, weights and data as its jobs will, and times a step of each kind."""
+"""Checks a sweep's settings, weights and data as its jobs will, and predicts their time."""
 
 import io
-import math
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
@@ -12,19 +11,18 @@ import torch
 from domainbed import algorithms
 from torchvision.datasets import ImageFolder
 
-from ..config import ALGORITHM_KEY, CLASSES_KEY, EVAL_BATCH_SIZE
+from ..config import ALGORITHM_KEY, CLASSES_KEY
 from ..data.cache import ImageCache
 from ..data.domains import Domain
 from ..data.splits import check_splits
 from ..errors import InputError, describe
 from ..hardware import default_device
-from ..methods.base import Method
 from ..methods.registry import find_method
 from ..sweep.halving import rungs_of
 from ..sweep.jobs import Job
 from ..training.activations import Activations, activations_for
 from ..training.plan import Plan
-from ..training.timing import seconds_of, seconds_to_store
+from ..training.timing import seconds_an_image, seconds_to_store, seconds_to_train
 from .baselines import device_for
 from .feeds import dataset_digest, domain_of
 from .job import job_hparams, job_plan, open_dataset
@@ -33,8 +31,8 @@ from .settings import resolve, uses_our_backbone
 
 
 @dataclass(frozen=True)
-class Trial:
-    """What a job would work with."""
+class PreparedJob:
+    """The dataset, settings and plan that a job would use."""
 
     dataset: Any
     hparams: dict[str, Any]
@@ -47,18 +45,18 @@ class Trial:
 
 class DryRun:
     def __init__(self, jobs: Sequence[Job]) -> None:
-        """Raises the error that a job would begin with."""
+        """Raise any error that a job would meet at its start."""
         self.datasets: dict[str, Any] = {}
         self._opened: dict[tuple[Any, ...], Any] = {}
         self._rates: dict[tuple[str, str], tuple[float, float]] = {}
         self._domains: dict[int, list[Domain]] = {}
-        self._passes: set[tuple[str, int]] = set()
-        self._trials = {job.folder: self._try(job) for job in jobs}
+        self._passes: set[tuple[str, int, int]] = set()
+        self._prepared = {job.folder: self._prepare(job) for job in jobs}
 
     def completed(self, jobs: Sequence[Job]) -> list[Job]:
-        """With what only the datasets tell: their digests, and the steps at which to halve."""
+        """Return the jobs with their datasets' digests and the steps at which to halve."""
         digests = {name: dataset_digest(dataset) for name, dataset in self.datasets.items()}
-        plans = [self._trials[job.folder].plan for job in jobs]
+        plans = [self._prepared[job.folder].plan for job in jobs]
         rungs = [
             rungs_of(p.steps, p.checkpoint_freq) if j.args.get("halving") else []
             for j, p in zip(jobs, plans, strict=True)
@@ -73,55 +71,44 @@ class DryRun:
         ]
 
     def seconds(self, job: Job) -> float:
-        """The time of the job's steps and evaluations on this device, uncompiled."""
-        trial = self._trials[job.folder]
-        plan, sizes = trial.plan, trial.sizes
+        """Return the time of the job's steps and evaluations on this device, uncompiled."""
+        prepared = self._prepared[job.folder]
         stored, once = self._activations(job), 0.0
         if stored is not None:
-            once = self._seconds_of_the_pass(stored, trial)
-            if not (stored.block or plan.data_augmentation):
-                return once  # beside it, work on stored features is nothing
+            once = self._seconds_of_the_pass(stored, prepared)
+            if not (stored.block or prepared.plan.data_augmentation):
+                return once  # work on stored features takes almost no time
         kind = job.args["algorithm"], job.args["hparams"]
         if kind not in self._rates:
-            self._rates[kind] = _seconds_an_image(job, trial, stored)
-        training, scoring = self._rates[kind]
-        trained = plan.steps * plan.batch_size * (len(sizes) - len(plan.test_envs))
-        scored = sum(
-            size if i in plan.test_envs else int(size * plan.holdout_fraction)
-            for i, size in enumerate(sizes)
-        )
-        checkpoints = 1 + math.ceil((plan.steps - 1) / plan.checkpoint_freq)
-        return once + trained * training + checkpoints * scored * scoring
+            self._rates[kind] = _seconds_an_image(job, prepared, stored)
+        return once + seconds_to_train(prepared.plan, prepared.sizes, *self._rates[kind])
 
     def disk(self, jobs: Sequence[Job]) -> int:
-        """The bytes of the activations that they store."""
+        """Return the bytes of the activations that the jobs store."""
         found = filter(None, map(self._activations, jobs))
-        return sum(
-            {
-                (s.maker, d.place): s.size(d) for a in found for s in a.caches for d in a.domains
-            }.values()
-        )
+        sizes = {(a.function, a.views, d.place): a.size_of(d) for a in found for d in a.domains}
+        return sum(sizes.values())
 
     def _activations(self, job: Job) -> Activations | None:
-        trial, name = self._trials[job.folder], job.args["algorithm"]
-        if not (is_ours(name) and all(isinstance(env, ImageFolder) for env in trial.dataset)):
+        prepared, name = self._prepared[job.folder], job.args["algorithm"]
+        if not (is_ours(name) and all(isinstance(env, ImageFolder) for env in prepared.dataset)):
             return None
-        if id(trial.dataset) not in self._domains:
-            self._domains[id(trial.dataset)] = [domain_of(env) for env in trial.dataset]
-        domains = self._domains[id(trial.dataset)]
+        if id(prepared.dataset) not in self._domains:
+            self._domains[id(prepared.dataset)] = [domain_of(env) for env in prepared.dataset]
+        domains = self._domains[id(prepared.dataset)]
         return activations_for(
-            find_method(name), *resolve(dict(trial.hparams)), domains, default_device()
+            find_method(name), *resolve(dict(prepared.hparams)), domains, default_device()
         )
 
-    def _seconds_of_the_pass(self, stored: Activations, trial: Trial) -> float:
-        """It is counted for one job alone, if the cache can hold it."""
-        kind, device = (stored.caches[-1].maker, id(trial.dataset)), default_device()
+    def _seconds_of_the_pass(self, stored: Activations, prepared: PreparedJob) -> float:
+        """Return the time to store the activations. If the cache holds them, one job pays it."""
+        kind = stored.function, stored.views, id(prepared.dataset)
         if kind in self._passes and stored.size <= ImageCache.from_environment().limit:
             return 0.0
         self._passes.add(kind)
-        return seconds_to_store(stored, trial.dataset.input_shape[-1], device)
+        return seconds_to_store(stored)
 
-    def _try(self, job: Job) -> Trial:
+    def _prepare(self, job: Job) -> PreparedJob:
         name, hparams = job.args["dataset"], job_hparams(job)
         backbone, settings = resolve(hparams) if uses_our_backbone(hparams) else (None, None)
         # Listing a dataset takes long, and depends on no more than this.
@@ -144,39 +131,27 @@ class DryRun:
                 f"{name} has {len(dataset.ENVIRONMENTS)} domains, and its folder "
                 f"{len(dataset)}: run csvpt doctor on it"
             )
-        trial = Trial(dataset, hparams, job_plan(job.args, hparams, dataset))
+        prepared = PreparedJob(dataset, hparams, job_plan(job.args, hparams, dataset))
         sizes = {
             f"{n} of {name}": size
-            for n, size in zip(dataset.ENVIRONMENTS, trial.sizes, strict=True)
+            for n, size in zip(dataset.ENVIRONMENTS, prepared.sizes, strict=True)
         }
         check_splits(
-            sizes, trial.plan.holdout_fraction, trial.plan.test_envs, hparams["batch_size"]
+            sizes, prepared.plan.holdout_fraction, prepared.plan.test_envs, hparams["batch_size"]
         )
-        return trial
+        return prepared
 
 
-def _seconds_an_image(job: Job, trial: Trial, stored: Activations | None) -> tuple[float, float]:
-    """In training and in evaluation."""
-    dataset, size, device = (
-        trial.dataset,
-        trial.plan.batch_size,
-        device_for(algorithms.get_algorithm_class(job.args["algorithm"])),
-    )
-    sources = len(dataset) - len(trial.plan.test_envs)
-    hparams = trial.hparams | ({"compile": False} if ALGORITHM_KEY in trial.hparams else {})
+def _seconds_an_image(
+    job: Job, prepared: PreparedJob, stored: Activations | None
+) -> tuple[float, float]:
+    """Build the job's algorithm, and time it in training and in scoring."""
+    dataset, plan = prepared.dataset, prepared.plan
     build = algorithms.get_algorithm_class(job.args["algorithm"])
+    sources, device = len(dataset) - len(plan.test_envs), device_for(build)
+    hparams = prepared.hparams | ({"compile": False} if ALGORITHM_KEY in prepared.hparams else {})
     with redirect_stdout(io.StringIO()):
         algorithm = build(dataset.input_shape, dataset.num_classes, sources, hparams).to(device)
-    shape = scored = dataset.input_shape
-    if stored is not None and stored.block:
-        scored = stored.caches[0].row.shape
-        shape = shape if trial.plan.data_augmentation and len(stored.caches) == 1 else scored
-    if isinstance(method := getattr(algorithm, "method", None), Method):
-        method.skip_start()
-    labels = torch.arange(size, device=device) % dataset.num_classes
-    batches = [(x, labels) for x in torch.randn(sources, size, *shape, device=device)]
-    step = seconds_of(lambda: algorithm.update(batches), device)
-    images = torch.randn(EVAL_BATCH_SIZE, *scored, device=device)
-    with torch.no_grad():
-        evaluation = seconds_of(lambda: algorithm.eval().predict(images), device)
-    return step / (sources * size), evaluation / EVAL_BATCH_SIZE
+    labels = torch.arange(plan.batch_size, device=device).repeat(sources, 1) % dataset.num_classes
+    stored = stored if stored and stored.block else None
+    return seconds_an_image(algorithm, dataset.input_shape, stored, plan, labels)

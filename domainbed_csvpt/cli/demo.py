@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import time
 from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
 from typing import Annotated
@@ -19,7 +18,7 @@ _BACKBONE = "hf:facebook/dinov2-small"
 _IMAGE_SIZE = 112
 _BATCH_SIZE = 8
 _STEPS = 50
-_IMAGES_A_MINUTE = 400
+_MINUTES = 1
 
 
 def demo(
@@ -46,18 +45,16 @@ def demo(
 
 
 def _auto(data: Path, run: Path, card: Path | None) -> None:
-    from ..automl.request import AutoOptions
+    from ..automl.options import AutoOptions
     from ..automl.running import run_auto
     from ..automl.wording import findings_in_words
     from ..data.reading import list_data
     from ..runs.folder import CARD
 
-    domains = list_data(data)[0]
-    minutes = max(sum(len(domain.paths) for domain in domains) / _IMAGES_A_MINUTE, 1)
     settings = {"backbone": _BACKBONE, "image_size": _IMAGE_SIZE}
-    request = AutoOptions(data, run, minutes, [domains[-1].name], 0, {}, settings)
-    print("\ncsvpt auto, on the same:", flush=True)
-    print(*map(visible, findings_in_words(run_auto(request, time.monotonic()))), sep="\n")
+    options = AutoOptions(data, run, _MINUTES, [list_data(data)[0][-1].name], 0, {}, settings)
+    print("\ncsvpt auto, on the same images and backbone:", flush=True)
+    print(*map(visible, findings_in_words(run_auto(options))), sep="\n")
     card = card or Path(mkdtemp(prefix="csvpt-demo-"), CARD)
     shutil.copyfile(run / CARD, card)
     print(f"Open its card in a browser: {card}")

@@ -5,12 +5,13 @@ from typing import Annotated
 
 from typer import Argument
 
-from .options import ANY_DATA_HELP, Assignments, Columns, assigned, named_columns
+from .options import ANY_DATA_HELP, Assignments, Columns, Images, assigned, named_columns
 
 
 def doctor(
     data: Annotated[Path | None, Argument(help=ANY_DATA_HELP)] = None,
     columns: Columns = None,
+    images: Images = None,
     assignments: Assignments = None,
 ) -> None:
     """Check the plugin, DomainBed, the weights, the device, and the data if given.
@@ -21,10 +22,10 @@ def doctor(
     """
     from ..methods.base import Method
     from ..methods.settings import configure, typed
-    from .doctor_data import examine_data
-    from .doctor_setup import examine_setup
+    from .doctor_data import check_data
+    from .doctor_setup import check_setup
 
     settings = configure(Method, typed(assigned(assignments)))
-    examine_setup(settings)
-    if data is not None:  # only that it can't be used is an error
-        examine_data(data, named_columns(columns), settings)
+    check_setup(settings)
+    if data is not None:
+        check_data(data, named_columns(columns), images, settings)

@@ -1,13 +1,12 @@
-"""`csvpt doctor DATA`."""
+"""Checks a dataset for `csvpt doctor DATA`."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
-import torch
 
-from ..automl.sizing import SMALL_BACKBONE
+from ..automl.backbone_choice import SMALL_BACKBONE
 from ..backbones import load_backbone
 from ..config import Settings
 from ..data.benchmarks import BENCHMARKS, Benchmark
@@ -19,22 +18,23 @@ from ..data.listing import EXTENSIONS, files_in, folders_under, subfolders
 from ..data.reading import at_depth, list_data
 from ..display import text_table, visible
 from ..errors import InputError, describe
-from ..hardware import default_device
-from ..training.activations import Activations
+from ..features.embedding import embed
 
 _MOST_COLUMNS = 8
 _SMALL_SIZE = 70
 
 
-def examine_data(data: Path, columns: Mapping[str, str], settings: Settings) -> None:
-    """`data` is one dataset, or DomainBed's --data_dir."""
+def check_data(
+    data: Path, columns: Mapping[str, str], images: Path | None, settings: Settings
+) -> None:
+    """Print the findings for one dataset, or for DomainBed's --data_dir."""
     if any((data / benchmark.folder).is_dir() for benchmark in BENCHMARKS.values()):
-        _examine_benchmarks(data)
+        _check_benchmarks(data)
     else:
-        _examine_dataset(data, columns, settings)
+        _check_dataset(data, columns, images, settings)
 
 
-def _examine_benchmarks(data_dir: Path) -> None:
+def _check_benchmarks(data_dir: Path) -> None:
     unusable = []
     for benchmark in BENCHMARKS.values():
         if not (folder := data_dir / benchmark.folder).is_dir():
@@ -50,14 +50,19 @@ def _examine_benchmarks(data_dir: Path) -> None:
         raise InputError(f"{' and '.join(unusable)} can't be used")
 
 
-def _examine_dataset(data: Path, columns: Mapping[str, str], settings: Settings) -> None:
-    listed, classes = list_data(data, columns)
+def _check_dataset(
+    data: Path, columns: Mapping[str, str], images: Path | None, settings: Settings
+) -> None:
+    listed, classes = list_data(data, columns, images=images)
     unreadable = unreadable_images(at_depth(listed, settings.bit_depth))
     domains = [domain.without(unreadable) for domain in listed]
     sizes = sizes_of(domains)
     count = "no" if NO_DOMAIN in sizes else len(domains)
-    _say("data", f"{count} domains, {len(classes)} classes, {sum(sizes.values()):,} images")
+    parts = "splits" if any(domain.split == "train" for domain in listed) else "domains"
+    _say("data", f"{count} {parts}, {len(classes)} classes, {sum(sizes.values()):,} images")
     print(f"\n{_counts(domains, classes)}\n")
+    if parts == "splits":
+        _say(parts, "train and valid are one source, and test is only scored")
     if NO_DOMAIN in sizes:
         _say("domains", "none: csvpt auto and evaluate take such data, and fit does not")
     for benchmark in BENCHMARKS.values():
@@ -74,13 +79,13 @@ def _examine_dataset(data: Path, columns: Mapping[str, str], settings: Settings)
         _say("ignored", ", ".join(f"{count} {kind}" for kind, count in ignored.most_common()))
     if unreadable and not settings.skip_unreadable:
         raise InputError(
-            f"{len(unreadable)} of the images can't be read: mend or remove them, "
+            f"{len(unreadable)} of the images can't be read: fix or remove them, "
             "or set skip_unreadable=true"
         )
 
 
 def _counts(domains: Sequence[Domain], classes: Sequence[str]) -> str:
-    """A column for each domain or, where they would not fit a terminal, a summary of them."""
+    """Return a table with a column for each domain, or a summary if there are too many."""
     counts = np.stack([np.bincount(d.labels, minlength=len(classes)) for d in domains], axis=1)
     counts, header = np.vstack([counts, counts.sum(0)]), [domain.name for domain in domains]
     if len(domains) > _MOST_COLUMNS:
@@ -93,7 +98,7 @@ def _counts(domains: Sequence[Domain], classes: Sequence[str]) -> str:
 def _copies(
     domains: Sequence[Domain], classes: Sequence[str], settings: Settings, leaks: list[list[str]]
 ) -> Iterator[tuple[str, str]]:
-    """A small backbone finds them well enough, unless another is set."""
+    """Yield the copies. A small backbone finds them, unless another is set."""
     if not (domains := [domain for domain in domains if domain.paths]):
         return
     own = "backbone" in settings.model_fields_set
@@ -104,8 +109,7 @@ def _copies(
     except InputError:
         yield "copies", "not looked for, since that takes a backbone: set one that loads"
         return
-    stored = Activations(domains, backbone, settings, default_device())
-    features = torch.from_numpy(np.concatenate([stored.rows(i) for i in range(len(domains))]))
+    features = embed(backbone, domains, None, settings).x
     paths = [path for domain in domains for path in domain.paths]
     labels, told = np.concatenate([domain.labels for domain in domains]), {*map(frozenset, leaks)}
     for members in members_of(clusters_of(len(paths), near_copies(domains, features))):
@@ -127,7 +131,7 @@ def _compared(benchmark: Benchmark, domains: Sequence[Domain], classes: Sequence
 
 
 def _ignored(data: Path) -> Counter[str]:
-    """The files that are neither read nor litter, by their endings."""
+    """Count the files that are neither images nor hidden system files, by their suffixes."""
     names = [name for top in subfolders(data) for f in folders_under(top) for name in files_in(f)]
     others = [name for name in names if not name.lower().endswith(EXTENSIONS)] + files_in(data)
     return Counter(Path(name).suffix.lower() or "with no ending" for name in others)

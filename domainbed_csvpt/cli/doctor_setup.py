@@ -1,4 +1,4 @@
-"""`csvpt doctor`'s checks of the installation."""
+"""Checks the installation for `csvpt doctor`."""
 
 import json
 import os
@@ -17,7 +17,7 @@ from ..data.cache import ImageCache
 from ..errors import InputError, describe
 from ..hardware import default_device, describe_device, resolve_precision
 
-# Each is asked of a new Python, since that is what DomainBed's scripts run in.
+# These run in a new Python process, as DomainBed's scripts do.
 _IS_HOOKED = "import domainbed_csvpt._startup as s; raise SystemExit(not s.installed())"
 _OUR_ALGORITHMS = """
 import json
@@ -27,7 +27,7 @@ print(json.dumps(names))
 """
 
 
-def examine_setup(settings: Settings) -> None:
+def check_setup(settings: Settings) -> None:
     checks: dict[str, Callable[[], str]] = {
         "version": lambda: f"domainbed-csvpt {__version__}, torch {torch.__version__}",
         "hook": _hook,
@@ -71,7 +71,7 @@ def _domainbed() -> str:
 
 def _weights(settings: Settings) -> str:
     backbone = load_backbone(settings.backbone, settings.image_size)
-    shape = "no plain ViT, so for the probes and ZeroShot only"
+    shape = "not a plain ViT, so it takes no prompts"
     if backbone.is_vit:
         shape = f"{len(backbone.vit.blocks)} layers of width {backbone.vit.width}"
     return f"{backbone.name} loads: {shape}, at {backbone.image_size} px"
@@ -80,13 +80,13 @@ def _weights(settings: Settings) -> str:
 def _device() -> str:
     count = torch.cuda.device_count()
     for device in [f"cuda:{number}" for number in range(count)] or [str(default_device())]:
-        try:  # a card can be found, and still have no kernels in this torch
+        try:  # torch can find a GPU and still have no kernels for it
             ones = torch.ones(8, 8, device=device)
             (ones @ ones).softmax(0).sum().item()
         except RuntimeError as error:
             raise InputError(
                 f"{device} can't run torch {torch.__version__} ({describe(error)[:200]}): "
-                "install a build for this card from pytorch.org"
+                "install a build for this GPU from pytorch.org"
             ) from error
     return describe_device() + (f", {count} of them" if count > 1 else "")
 
