@@ -241,3 +241,27 @@ def test_listing_makes_no_system_call_for_an_image(name, tmp_path, monkeypatch):
         monkeypatch.setattr(os, call, lambda p, f=real, **k: asked.append(str(p)) or f(p, **k))
     assert sources_and_tests(tmp_path / name, columns={})[0][0][1] == 100
     assert asked and not [path for path in asked if path.endswith(".png")]
+
+
+def test_every_command_finds_a_csvs_images_in_another_folder(csvpt, data, clip, tmp_path):
+    paths = [path.relative_to(data).with_suffix("") for path in sorted(data.glob("*/*/*"))]
+    rows = [f"{path.as_posix()},{path.parts[1]},{path.parts[0]}\n" for path in paths]
+    (file := tmp_path / "a.csv").write_text("path,label,domain\n" + "".join(rows))
+    given = "--algorithm", "ZeroShot", "--set", f"backbone={clip}", "--set", "batch_size=4"
+    csvpt("fit", data, "--out", tmp_path / "folder", *given)
+    csvpt("fit", file, "--images", data, "--out", tmp_path / "csv", *given)
+    csvpt("federate", file, "--images", data, "--out", tmp_path / "fed", "--rounds", 1, *given)
+    [one], [two] = (read_records(tmp_path / run) for run in ("folder", "csv"))
+    assert one["args"]["images_digest"] == two["args"]["images_digest"]
+    scores = csvpt("evaluate", tmp_path / "csv", file, "--images", data, "--json").out
+    assert scores == csvpt("evaluate", tmp_path / "csv", data, "--json").out
+
+
+def test_evaluate_scores_only_the_test_split(csvpt, small, tmp_path):
+    data = draw_dataset(tmp_path / "data", domains=["train", "val", "test"])
+    fit(data, tmp_path / "run", algorithm="LogisticProbe", **small)
+    lines = csvpt("evaluate", tmp_path / "run", data, "--json").out.splitlines()
+    assert [(s["domain"], s["images"]) for s in map(json.loads, lines)] == [
+        ("test", 30),
+        ("all", 30),
+    ]

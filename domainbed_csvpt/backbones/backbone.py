@@ -17,6 +17,7 @@ from ..config import (
     FINGERPRINT_KEY,
     LARGE_BATCH_SIZE,
     LARGE_WIDTH,
+    OUTPUT_KEY,
     REVISION_KEY,
     AnySettings,
 )
@@ -24,7 +25,6 @@ from ..errors import InputError
 from .families import inspect_vit
 from .vit import NotPromptable, ViT
 
-OUTPUT_KEY = "backbone_output"  # in a run's hparams and model.json
 _OUTPUT_TOLERANCE = 1e-3  # relative; other hardware and library versions round differently
 
 

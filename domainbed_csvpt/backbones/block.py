@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ..hardware import cpu_has
 from .vit import BlockParts
 
 # Up to here, whole attention weights take about as much memory as the rest of a block.
@@ -62,7 +63,7 @@ class Block(nn.Module):
         self.projection = FrozenLinear(parts.projection.weight, parts.projection.bias, dtype)
         self.mlp = _frozen_mlp(parts.mlp, dtype)
         # On a CPU without AMX, the fused kernel's bf16 gradient is slower than plain products.
-        is_slow = dtype == torch.bfloat16 and not torch.cpu._is_amx_tile_supported()
+        is_slow = dtype == torch.bfloat16 and not cpu_has("amx_tile")
         self.trains_unfused = is_slow and isinstance(self.inner_norm, nn.Identity)
 
     def forward(

@@ -6,7 +6,7 @@ from typer import Option
 
 from ..config import ROUNDS, ROUNDS_BETWEEN_CHECKPOINTS
 from ..display import progress_bar
-from .options import Assignments, Data, NewRun, assigned
+from .options import Assignments, Data, Images, NewRun, assigned
 
 
 def federate(
@@ -24,6 +24,7 @@ def federate(
         int, Option(help="Rounds between evaluations.")
     ] = ROUNDS_BETWEEN_CHECKPOINTS,
     seed: Annotated[int, Option(help="Seeds the splits, the clients and the training.")] = 0,
+    images: Images = None,
     assignments: Assignments = None,
 ) -> None:
     """Simulate clients that keep their images. Run it again to resume after an interruption.
@@ -44,6 +45,7 @@ def federate(
         test_domains=test_domain or (),
         algorithm=algorithm,
         dataset=None,
+        images=images,
         **counts,
     )
     bar = progress_bar(desc=algorithm, total=rounds, unit="round", delay=0.1, leave=True)

@@ -4,8 +4,8 @@ from typing import Annotated
 
 from typer import Option
 
-from ..config import CHECKPOINT_FREQ, STEPS
-from .options import Assignments, Data, NewRun, TestDomains, assigned
+from ..config import CHECKPOINT_FREQ
+from .options import Assignments, Data, Images, NewRun, TestDomains, assigned
 
 
 def fit(
@@ -16,9 +16,13 @@ def fit(
         str,
         Option(help="CSVPT, CSVPTPlus, LogisticProbe, ZeroShot, or another of ours or yours."),
     ] = "CSVPT",
-    steps: Annotated[int, Option(help="Training steps.")] = STEPS,
+    steps: Annotated[
+        int | None,
+        Option(help="Training steps. Default: 5,001, or 1 for a method without gradient steps."),
+    ] = None,
     checkpoint_freq: Annotated[int, Option(help="Steps between evaluations.")] = CHECKPOINT_FREQ,
     seed: Annotated[int, Option(help="Seeds the splits and the training.")] = 0,
+    images: Images = None,
     assignments: Assignments = None,
 ) -> None:
     """Train on a folder of images. Run it again to resume after an interruption.
@@ -31,5 +35,5 @@ def fit(
     from .summary import print_summary
 
     given = typed(assigned(assignments), find_method(algorithm))
-    length = {"steps": steps, "checkpoint_freq": checkpoint_freq}
-    print_summary(fit_folder(data, out, given, test_domain, algorithm, True, seed=seed, **length))
+    counts = {"steps": steps, "checkpoint_freq": checkpoint_freq, "seed": seed}
+    print_summary(fit_folder(data, out, given, test_domain, algorithm, True, images, **counts))

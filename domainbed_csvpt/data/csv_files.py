@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, NoReturn
@@ -44,7 +45,7 @@ def read_table(
     finder, missing = ImageFinder(path.parent, images), []
     groups: dict[str, str] = {}
     found: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
-    lines: dict[str, int] = {}
+    lines: dict[tuple[str, str], int] = {}
     for line, row in rows.items():
         image, *others = finder.find(row["path"]) or [""]
         if others:
@@ -69,12 +70,16 @@ def read_table(
         raise InputError(f"{path} has no column named domain: add one, or use csvpt auto")
     check_names("groups", [set(groups.values())])
     listings = {
-        domain: (finder.root, {c: sorted(p, key=os.path.split) for c, p in by_class.items()})
+        domain: (finder.root, {c: sorted(p, key=_folder_and_name) for c, p in by_class.items()})
         for domain, by_class in found.items()
     }
     domains, classes = label_by_name(listings, trains=trains)
     domains = [replace(d, split="test") if d.name in test_splits else d for d in domains]
     return [replace(domain, groups=groups) for domain in domains], classes
+
+
+def _folder_and_name(path: str) -> tuple[str, ...]:
+    return path.rpartition(os.sep)  # it sorts like os.path.split, and is much quicker
 
 
 def _apply_splits(rows: Sequence[Row]) -> set[str]:
@@ -146,9 +151,10 @@ def _rows(path: Path, columns: Mapping[str, str] | None) -> Iterator[tuple[int, 
         _refuse_header(path, text, list(needed.values()), columns)
     headings["split"] = next((h for h in _SPLIT_HEADINGS if h in {*header} - wanted), "split")
     places = {role: header.index(name) for role, name in headings.items() if name in header}
+    composed, start = cache(partial(normalize, "NFC")), f"{path}, line "
     try:
         for cells in rows:
-            where = f"{path}, line {reader.line_num}"
+            where = f"{start}{reader.line_num}"
             if delimiter == " " and places["path"] == 0 and (extra := len(cells) - len(header)) > 0:
                 cells[: extra + 1] = [" ".join(cells[: extra + 1])]  # the path has spaces
             if any(cells[len(header) :]):
@@ -156,13 +162,13 @@ def _rows(path: Path, columns: Mapping[str, str] | None) -> Iterator[tuple[int, 
                     f"{where} has more cells than the header: quote those with {delimiter!r}"
                 )
             cells += [""] * (len(header) - len(cells))
-            row = {role: normalize("NFC", cells[i]) for role, i in places.items()}
+            row = {role: composed(cells[i]) for role, i in places.items() if role != "path"}
             row["path"] = cells[places["path"]]
             if one_hot:
                 marked = [i for i in map(header.index, one_hot) if not _is(0, cells[i])]
                 if len(marked) != 1 or not _is(1, cells[marked[0]]):
                     raise InputError(f"{where} should have a 1 in one class column, and else 0")
-                row["label"] = normalize("NFC", titles[marked[0]])
+                row["label"] = composed(titles[marked[0]])
             for role in [role for role, cell in row.items() if cell in _MISSING]:
                 if role in _ROLES[:3]:
                     raise InputError(f"{where} has no {headings[role]}")

@@ -25,44 +25,49 @@ class ImageFinder:
             raise InputError(f"--images: there is no folder {images}")
         self.root, self._searches = str(images or beside), images is not None
         self._links: set[str] = set()
-        self._entries, self._on_disk = cache(self._scan), cache(_on_disk)
+        self._folder, self._variants = cache(self._scan), cache(self._by_key)
         self._real_folder = cache(os.path.realpath)
 
     def find(self, name: str) -> list[str]:
         """Return the files that fit the name. Its suffix may be missing."""
         name = name.replace("\\", "/")
-        folder, file = os.path.split(os.path.join(self.root, os.path.expanduser(name)))
-        found = self._entries(folder).get(normalize("NFC", file), [])
-        found = [file] if file in found else found
-        if not (found or self._searches) and os.path.isfile(os.path.join(folder, file)):
-            found = [file]  # the file system ignores case
-        if found or not self._searches:
-            return [os.path.join(self._on_disk(folder), file) for file in found]
+        folder, slash, file = name.rpartition("/")
+        start, files = self._folder(folder + slash)
+        if file in files:
+            return [start + file]
+        if found := self._variants(folder + slash).get(normalize("NFC", file)):
+            return found
+        if not self._searches:  # the file system may ignore case
+            return [start + file] if os.path.isfile(start + file) else []
         plain = "/" + unquote(name.rpartition("?d=")[2])  # a URL, as Label Studio exports it
-        return (
-            self._search("/" + name)
-            or self._search(plain)
-            or self._search(_UPLOAD_PREFIX.sub("", plain))
-        )
+        names = "/" + name, plain, _UPLOAD_PREFIX.sub("", plain)
+        return next(filter(None, map(self._search, names)), [])
 
-    def real_path(self, path: str) -> str:
-        """Return the same text for all the paths of one file."""
-        folder, file = os.path.split(path)
-        if path in self._links:
-            return os.path.realpath(path)
-        return os.path.join(self._real_folder(folder), file)
+    def real_path(self, path: str) -> tuple[str, str]:
+        """Return the same folder and name for all the paths of one file."""
+        path = os.path.realpath(path) if path in self._links else path
+        folder, _, file = path.rpartition(os.sep)
+        return self._real_folder(folder), file
 
-    def _scan(self, folder: str) -> dict[str, list[str]]:
-        """Map the name of each file in a folder, with and without its suffix, to the files."""
-        names = defaultdict(list)
-        with suppress(OSError, ValueError), os.scandir(self._on_disk(folder) or ".") as entries:
-            for entry in sorted(entries, key=lambda entry: entry.name):
+    def _scan(self, folder: str) -> tuple[str, set[str]]:
+        """Return a folder's path, which ends with a separator, and the names of its files."""
+        whole = os.path.dirname(os.path.join(self.root, os.path.expanduser(folder), "file"))
+        start, files = os.path.join(_on_disk(whole), ""), set()
+        with suppress(OSError, ValueError), os.scandir(start) as entries:
+            for entry in entries:
                 if entry.is_symlink():
                     self._links.add(entry.path)
                 if not entry.is_dir(follow_symlinks=False):
-                    for key in _keys(entry.name):
-                        names[key].append(entry.name)
-        return names
+                    files.add(entry.name)
+        return start, files
+
+    def _by_key(self, folder: str) -> dict[str, list[str]]:
+        """Map the name of each file in a folder, with and without its suffix, to the files."""
+        (start, files), paths = self._folder(folder), defaultdict(list)
+        for file in sorted(files):
+            for key in _keys(file):
+                paths[key].append(start + file)
+        return paths
 
     def _search(self, name: str) -> list[str]:
         """Return the images whose path under the root ends with the name, or is its end."""
