@@ -13,6 +13,7 @@ from ..config import ROUNDS, ROUNDS_BETWEEN_CHECKPOINTS
 from ..data.names import find_name
 from ..data.reading import list_data
 from ..display import text_table
+from ..errors import InputError
 from ..methods.registry import find_method
 from ..methods.settings import configure, ignored
 from ..runs.folder import Record, RunFolder
@@ -57,7 +58,10 @@ class FederatedSweep(Sweep):
 
     def _jobs(self, dataset: str) -> Iterator[Job]:
         spec, data = self.spec, self.spec.folder_of(dataset, self.data_dir)
-        names = [domain.name for domain in list_data(data)[0]]
+        domains = list_data(data)[0]
+        if any(domain.split == "train" for domain in domains):
+            raise InputError(f"{data} holds splits, not domains: a sweep needs domains")
+        names = [domain.name for domain in domains]
         asked = spec.test_domains or names
         wanted = {find_name(f"test domain of {dataset}", name, names) for name in asked}
         spec.check_size(len(spec.datasets) * len(spec.left_out(wanted, len(names))))
