@@ -37,7 +37,8 @@ from domainbed_csvpt.model.heads import Head
 from domainbed_csvpt.plots import new_figure, render
 from domainbed_csvpt.runs.sites import embed_images
 
-BACKBONE, DRAWS, LABELS = "clip-b32", 3, 5
+BACKBONE, LABELS = "clip-b32", 5
+DRAWS, LABELLED_DRAWS = 3, 2
 SETTINGS = TextSettings(backbone=BACKBONE)
 GAINS = ("no labels", "two classes", "one class at 80%", "5 labels", "5 labels and the rest")
 
@@ -109,13 +110,15 @@ def measure(
 
     found["balanced accuracy before"].append(balanced(head, site))
     record("no labels", hidden(site), site)
-    for _ in range(DRAWS):
+    for number in range(DRAWS):
         shuffled = site[random.permutation(len(site))]
         y, (first, second, *_) = shuffled.labels, random.permutation(n_classes)
         two = shuffled[np.isin(y, [first, second])]
         record("two classes", hidden(two), two)
         most = shuffled[(y == first) | (np.cumsum(y != first) <= (y == first).sum() // 4)]
         record("one class at 80%", hidden(most), most)
+        if number >= LABELLED_DRAWS:
+            continue
         is_given = occurrences(y) < np.minimum(LABELS, np.bincount(y)[y] - 1)
         few, rest = shuffled[is_given], shuffled[~is_given]
         record("5 labels", few, rest)
@@ -182,6 +185,7 @@ def main(out: Path, *places: Path) -> None:
             measure(features[~site], features[site], names, strangers, frames, seed)
             for seed, site in enumerate(sites)
         ]
+        print(name, json.dumps(records[name]), flush=True)
     table = [
         [key, *means, np.mean(means)]
         for key in records[name][0]

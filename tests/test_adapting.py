@@ -195,3 +195,9 @@ def test_text_lda_runs_under_fit_and_stock_train(data, small, tmp_path):
     stock_train(*words, "--output_dir", tmp_path / "stock")
     assert read_records(tmp_path / "stock")[-1]["env1_in_acc"] > 0.8
     assert load(tmp_path / "stock").head.weight.any()
+
+
+def test_a_model_on_the_class_token_is_saved_and_loaded(data, small, tmp_path):
+    model = fit(data, tmp_path / "run", steps=2, head_input="class_token", **small)
+    model.save(tmp_path / "copy")
+    assert load(tmp_path / "copy").check(data / "art") == model.check(data / "art")

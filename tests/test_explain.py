@@ -15,7 +15,7 @@ from domainbed_csvpt.backbones import load_backbone
 from domainbed_csvpt.backbones.block import Block, Changes
 from domainbed_csvpt.backbones.families import inspect_vit
 from domainbed_csvpt.explain.attention import Attention, attention_of
-from domainbed_csvpt.model.patching import VARIANTS
+from domainbed_csvpt.model.patching import VARIANTS, PromptShape
 
 TOKENS, PROMPTS = 17, 3
 
@@ -54,7 +54,9 @@ def their_attention(model, prompts, image):
 @pytest.mark.parametrize("name", [None, "CSVPT", "VPT", "CSVPTShallow"])
 def test_rollout_and_shares_follow_from_an_independent_models_attention(name, twins):
     theirs, backbone = twins
-    prompts = name and randomise(VARIANTS[name].new_prompts(backbone.vit, PROMPTS, "stable"))
+    prompts = name and randomise(
+        VARIANTS[name].new_prompts(backbone.vit, PromptShape(n_prompts=PROMPTS))
+    )
     image = torch.randn(3, 32, 32, generator=torch.Generator().manual_seed(0))
     weights, ours = their_attention(theirs, prompts, image), attention_of(backbone, prompts, image)
     kept = TOKENS + PROMPTS * (name == "CSVPTShallow")

@@ -2,6 +2,7 @@
 
 import copy
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -27,6 +28,7 @@ from domainbed_csvpt import add_prompts, fit, load
 from domainbed_csvpt.backbones.block import Block
 from domainbed_csvpt.errors import InputError
 from domainbed_csvpt.model.encoder import Encoder
+from domainbed_csvpt.runs.records import select
 from domainbed_csvpt.sweep.execution import run_job
 
 LATE = {"prompt_layers": 2, "gate": True, "lora_rank": 2}
@@ -191,3 +193,14 @@ def test_a_blend_lies_between_the_start_and_what_was_trained(clip):
 def test_settings_that_cant_work_are_refused(given, message, data, small, tmp_path):
     with pytest.raises(InputError, match=message):
         fit(data, tmp_path, **small | given)
+
+
+def test_csvpt_fast_with_a_blend_stores_the_model_that_it_scored(data, small, tmp_path):
+    given = small | {"algorithm": "CSVPTFast", "prompt_layers": 2, "blend": 0.5, "lr": 0.01}
+    model = fit(data, tmp_path, test_domain="art", steps=9, checkpoint_freq=4, **given)
+    records = read_records(tmp_path)
+    answers = model.classify(data / "art")
+    right = sum(answer["label"] == Path(answer["path"]).parent.name for answer in answers)
+    chosen = select(records)
+    assert right == round(24 * chosen["env0_in_acc"] + 6 * chosen["env0_out_acc"])
+    assert len({record["loss"] for record in records}) == 3

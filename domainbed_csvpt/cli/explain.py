@@ -30,7 +30,7 @@ def explain(
     models = [load_named(run) for run in runs]
     if len(depths := {model._settings.bit_depth for _, model in models}) > 1:
         raise InputError(
-            "these runs have unlike bit_depth, so they see other pictures: explain each alone"
+            "these runs differ in bit_depth, so they see different pixels: explain each alone"
         )
     with refusing_truncated_files():
         images = [open_image(str(path), False, *depths) for path in image]

@@ -1,4 +1,4 @@
-"""DomainBed's augmentation for a whole batch at once, with its own draws for each image.
+"""Applies DomainBed's augmentation to a whole batch, with separate random draws for each image.
 
 The draws are made on the CPU. They are applied on the batch's device, without waiting for it.
 """
@@ -33,9 +33,9 @@ class Draws(NamedTuple):
 def draw(
     random: np.random.Generator, extents: NDArray[np.int32], kinds: Collection[str] = AUGMENTATIONS
 ) -> Draws:
-    """For images whose files have the widths and heights `extents`, [B, 2].
+    """Draw the random values for images whose widths and heights are `extents`, [B, 2].
 
-    All are drawn whatever the `kinds`, so that switching one off leaves the others as they were.
+    All values are drawn for any `kinds`, so that switching one kind off changes no other.
     """
     n = len(extents)
     jitter, boxes = random.uniform(-JITTER, JITTER, (n, 4)), _draw_boxes(random, extents)
@@ -49,20 +49,20 @@ def draw(
 
 
 def apply(images: Tensor, draws: Draws, size: int) -> Tensor:
-    """Values from 0 to 1, [B, 3, H, W] -> the same, [B, 3, size, size]."""
+    """Augment images with values from 0 to 1, and resize them to [B, 3, size, size]."""
     images = _crop(images, draws.box, draws.flip, size)
     # Hue is the costly change, so it is made once for all, between two rounds of the others.
     past_hue = (draws.order == HUE).cumsum(dim=1) > 0
     for slot in (0, 1, 2):
         images = _blend(images, torch.where(past_hue[:, slot], HUE, draws.order[:, slot]), draws)
-    images = _shift_hue(images, _each(draws.factors[:, HUE]))
+    images = _shift_hue(images, _per_image(draws.factors[:, HUE]))
     for slot in (1, 2, 3):
         images = _blend(images, torch.where(past_hue[:, slot], draws.order[:, slot], HUE), draws)
-    return torch.where(_each(draws.gray), _luminance(images), images)
+    return torch.where(_per_image(draws.gray), _luminance(images), images)
 
 
 def _draw_boxes(random: np.random.Generator, extents: NDArray[np.int32]) -> NDArray[np.float64]:
-    """RandomResizedCrop's rule: the first attempt that fits, or else a central crop."""
+    """Draw crops as RandomResizedCrop does: the first attempt that fits, or a central crop."""
     shape = (len(extents), CROP_ATTEMPTS)
     area = extents.prod(axis=1, keepdims=True) * random.uniform(*CROP_AREA, shape)
     ratio = np.exp(random.uniform(np.log(CROP_RATIO[0]), np.log(CROP_RATIO[1]), shape))
@@ -88,11 +88,13 @@ def _crop(images: Tensor, box: Tensor, flip: Tensor, size: int) -> Tensor:
 
 
 def _blend(images: Tensor, change: Tensor, draws: Draws) -> Tensor:
-    """Each image's `change`: towards black, its mean grey, or its own grey. HUE changes nothing."""
-    factor = _each(torch.where(change == HUE, 1.0, draws.factors.gather(1, change[:, None])[:, 0]))
+    """Change each image's brightness, contrast or saturation. HUE leaves an image as it is."""
+    factor = _per_image(
+        torch.where(change == HUE, 1.0, draws.factors.gather(1, change[:, None])[:, 0])
+    )
     gray = _luminance(images)
     mean = gray.mean(dim=(2, 3), keepdim=True)
-    towards = gray * _each(change == SATURATION) + mean * _each(change == CONTRAST)
+    towards = gray * _per_image(change == SATURATION) + mean * _per_image(change == CONTRAST)
     return torch.addcmul(towards * (1 - factor), images, factor).clamp_(0, 1)
 
 
@@ -111,5 +113,5 @@ def _luminance(images: Tensor) -> Tensor:
     return (0.299 * red).add_(green, alpha=0.587).add_(blue, alpha=0.114)
 
 
-def _each(values: Tensor) -> Tensor:
+def _per_image(values: Tensor) -> Tensor:
     return values[:, None, None, None]

@@ -1,6 +1,6 @@
 """Feeds turn requests for images into batches on the device.
 
-A batch depends on its request alone, so a run can go on from any step.
+A batch depends on its request alone, so a run can resume from any step.
 """
 
 from collections import deque
@@ -60,7 +60,7 @@ def prefetched(
 
 class Feed(Protocol):
     device: torch.device
-    sizes: dict[str, int]  # by the domains' names, in their order
+    sizes: dict[str, int]  # each domain's number of images, by its name
     digest: str  # identifies the data
 
     def labels(self, domain: int) -> Indices: ...

@@ -1,4 +1,4 @@
-"""A model's attention, equations 11 and 12 of the paper, and rollout (Abnar and Zuidema, 2020)."""
+"""Computes attention as in equations 11 and 12, and its rollout (Abnar and Zuidema, 2020)."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,9 +14,9 @@ from ..model.prompts import Prompts
 
 @dataclass(frozen=True)
 class Attention:
-    """For one image. Each layer is [heads, queries, keys], context tokens first, prompts last.
+    """The attention weights for one image. Each layer is [heads, queries, keys], prompts last.
 
-    Deep prompts are keys only. Shallow ones flow on, so they are queries too.
+    Deep prompts are only keys. Shallow prompts pass through all layers, so they are queries too.
     """
 
     layers: Sequence[Tensor]
@@ -25,15 +25,15 @@ class Attention:
     pooling: Tensor  # how much the image feature reads of each context token
 
     def context_share(self) -> Tensor:
-        """λ of equation 12, as [layers, heads, context tokens]. The prompts take 1 - λ."""
+        """Return λ of equation 12, as [layers, heads, context tokens]. The prompts take 1 - λ."""
         return torch.stack([a[:, : self.tokens, : self.tokens].sum(-1) for a in self.layers])
 
     def rollout(self) -> Tensor:
-        """How much of the image feature comes from each patch, as [grid, grid]."""
+        """Return how much of the image feature comes from each patch, as [grid, grid]."""
         size = self.layers[0].shape[1]
         identity = flow = torch.eye(size)
         for layer in self.layers:
-            # Prompts that live for one layer have no row to follow back, so their columns go.
+            # Deep prompts have no query row to follow back, so their columns are dropped.
             mixing = layer.mean(0)[:, :size] + identity
             flow = mixing / mixing.sum(-1, keepdim=True) @ flow
         patches = flow[: self.tokens, self.tokens - self.grid**2 : self.tokens]
@@ -47,7 +47,7 @@ def attention_of(
     image: Tensor,
     changes: AttentionChanges | None = None,
 ) -> Attention:
-    """`image` is ImageNet-normalised, [3, H, W]."""
+    """Return the attention for one ImageNet-normalised image, [3, H, W]."""
     vit, model = backbone.vit, backbone.replica()
     stack = use_fast_layers(model, prompts, changes, torch.float32, Cut())
     layers, outputs = [], []

@@ -1,4 +1,4 @@
-"""How far apart a dataset's domains lie in a pretrained backbone's features."""
+"""Measures how far apart a dataset's domains lie in a pretrained backbone's features."""
 
 import json
 from collections.abc import Sequence
@@ -71,7 +71,7 @@ def measure(data: Path, settings: Settings, dataset: str | None = None) -> Dista
 
 
 def between(features: Sequence[Tensor], labels: Sequence[Indices]) -> tuple[Matrix, Matrix]:
-    """Both measures, on features scaled to unit length. Each is symmetric."""
+    """Return the class-wise and the cosine distances, on features scaled to unit length."""
     units = [F.normalize(x.double(), dim=1) for x in features]
     centroids = [
         {c: x[torch.from_numpy(y == c)].mean(0) for c in set(y.tolist())}
@@ -96,9 +96,9 @@ def heat_map(distances: Distances, suffix: str) -> bytes:
             values = np.array(getattr(distances, key), dtype=float)
             axes.imshow(values, cmap="Blues", vmin=0)
             for (row, column), value in np.ndenumerate(values):
-                ink = "white" if value > 0.6 * np.nanmax(values) else "black"
+                colour = "white" if value > 0.6 * np.nanmax(values) else "black"
                 text = "none" if np.isnan(value) else f"{value:.3f}"
-                axes.text(column, row, text, ha="center", va="center", color=ink)
+                axes.text(column, row, text, ha="center", va="center", color=colour)
             axes.set_xticks(range(len(names)), names, rotation=30, ha="right")
             axes.set_yticks(range(len(names)), names)
             axes.set_title(title)

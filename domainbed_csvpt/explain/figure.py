@@ -1,4 +1,4 @@
-"""The paper's Figure 4: images, each model's rollout over them, and the prompts' share."""
+"""Draws the paper's Figure 4: images, each model's rollout over them, and the prompts' share."""
 
 import textwrap
 from collections.abc import Sequence
@@ -28,7 +28,7 @@ class Column:
     has_prompts: bool = False
 
     def prompt_share(self) -> Tensor:
-        """1 - λ by layer, averaged over the images and the heads.
+        """Return 1 - λ by layer, averaged over the images and the heads.
 
         [2, layers]: for the tokens that the image feature reads, and for all context tokens.
         """
@@ -40,7 +40,7 @@ class Column:
 def columns_for(
     models: Sequence[tuple[str, Classifier]], images: Sequence[Image.Image]
 ) -> list[Column]:
-    """One for each pretrained backbone, and then one for each named model."""
+    """Return a column for each pretrained backbone, and then one for each named model."""
     pretrained: dict[tuple[str, int], Column] = {}
     columns = []
     for title, model in models:
@@ -87,7 +87,7 @@ def draw(images: Sequence[Image.Image], columns: Sequence[Column], suffix: str) 
 def _draw_rollout(axes: Any, pixels: np.ndarray, rollout: Tensor) -> None:
     axes.imshow(pixels.mean(axis=2), cmap="gray", vmin=0, vmax=255)
     box = (-0.5, _SHOWN_SIZE - 0.5, _SHOWN_SIZE - 0.5, -0.5)
-    # By its logarithm, since a ViT often parks much of its attention on a patch or two.
+    # The scale is logarithmic, because a ViT often puts much of its attention on a few patches.
     axes.imshow(
         rollout.log().numpy(), cmap="inferno", alpha=0.6, extent=box, interpolation="bicubic"
     )

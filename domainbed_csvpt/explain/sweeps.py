@@ -1,4 +1,4 @@
-"""Sweep files of the kind "distance". Each dataset is one pass, made here, with no job folder."""
+"""Runs sweep files of the kind "distance": one pass over each dataset, with no job folders."""
 
 from urllib.parse import quote
 

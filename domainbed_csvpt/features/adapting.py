@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from .statistics import SAMPLE_SIZE, SITE, Statistics
 UNLABELLED = -1  # in place of a label
 SITE_SHARES = (0.5, 1.0)  # of the site's discriminant in the new head. The rest is the old head.
 _ITERATIONS = 10
+_REFRESH_EVERY = 3  # iterations, for the covariance, which takes most of the time
 _PRIOR_IMAGES = 4  # that a source class mean counts as
 _LABEL_WEIGHT = 4  # how many unlabelled images a labelled one counts as
 _PRIOR_POWER = 0.5  # of the site's class shares, which keeps absent classes from taking images
@@ -43,7 +45,7 @@ class _Start:
         """Return the head for the site, whose labels are `UNLABELLED` where they are not known."""
         statistics, x, y = self.statistics, site.unit, site.y
         n_classes, width = statistics.means.shape
-        old, is_labelled, is_source = self._rebalanced(), y != UNLABELLED, statistics.counts > 0
+        old, is_labelled, is_source = self._rebalanced, y != UNLABELLED, statistics.counts > 0
         in_head = torch.arange(n_classes) < self.head.out_features
         has_mean = is_source | (y[is_labelled].bincount(minlength=n_classes) > 0)
         shares = torch.where(in_head, share * has_mean, 1.0)[:, None]
@@ -56,7 +58,7 @@ class _Start:
         # Labels are a better start than the old head, so with any the first step uses them alone.
         q = (F.linear(x, old[:, :-1], old[:, -1]) / UNIT_SPREAD_TEMPERATURE).softmax(1)
         q = q * ~is_labelled.any()
-        for _ in range(1 if is_labelled.all() else _ITERATIONS):
+        for step in range(1 if is_labelled.all() else _ITERATIONS):
             q[is_labelled] = F.one_hot(y[is_labelled], n_classes).float()
             counts, sums = (weights * q).sum(0), (weights * q).T @ centred
             offsets = sums + counts[:, None] * (centre - statistics.means)
@@ -64,8 +66,10 @@ class _Start:
             # The means are relative to `centre`, and the covariance is that of the residuals.
             pulls = prior_counts[:, None] * (statistics.means + shift - centre)
             means = (sums + pulls) / (counts + prior_counts).clamp(min=1e-6)[:, None]
-            cross = (sums - counts[:, None] * means / 2).T @ means
-            weight = torch.linalg.solve(scatter - cross - cross.T + prior, means.T).T
+            if step % _REFRESH_EVERY == 0:
+                cross = (sums - counts[:, None] * means / 2).T @ means
+                factors = torch.linalg.lu_factor(scatter - cross - cross.T + prior)
+            weight = torch.linalg.lu_solve(*factors, means.T).T
             new = torch.cat([weight, -(weight * (means / 2 + centre)).sum(1, keepdim=True)], dim=1)
             shifted = torch.cat([old[:, :-1], old[:, -1:] - old[:, :-1] @ shift[:, None]], dim=1)
             new, shifted = (rows - rows[is_source].mean(0) for rows in (new, shifted))
@@ -80,6 +84,7 @@ class _Start:
         n_new = len(self.statistics.means) - self.head.out_features
         return F.pad(self.head(x), (0, n_new), value=-torch.inf)
 
+    @cached_property
     def _rebalanced(self) -> Tensor:
         """Return the old head as rows of [weight, bias], at unit spread, and favouring no class.
 

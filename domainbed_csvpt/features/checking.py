@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from scipy import stats
-from scipy.optimize import minimize_scalar
+from scipy.optimize import minimize_scalar, nnls
 from torch import Tensor
 
 from .heads import class_moments, fit_text_lda, text_weight
@@ -16,7 +16,7 @@ from .sets import FeatureSet
 from .statistics import Statistics
 
 _COVERAGE = 0.8  # of the range
-_DRIFT = 0.05  # the least squared shift that counts, as a share of the variance around the means
+_DRIFT = 0.005  # the least squared shift that counts, as a share of the variance around the means
 _FAR_SHARE = 0.5  # of unfamiliar images, above which the estimate is not trusted
 _TO_LABEL, _LEAST_SURE = 10, 1000
 
@@ -51,19 +51,21 @@ def check(statistics: Statistics, site: FeatureSet, logits: Tensor) -> dict[str,
 
 
 def has_drifted(known: FeatureSet, site: FeatureSet) -> bool:
-    """Return whether the site's images are shifted, all in one direction, from the known ones.
+    """Return whether the site's mean feature differs from every mixture of the known images.
 
-    Each image is compared with the nearest mean of a class in a domain. So a site is not drifted
-    merely because it has few of the classes, or is like only one of the domains.
+    The mixtures are of the means of each class in each domain. So a site is not drifted merely
+    because it has few of the classes, or is like only one of the domains.
     """
     cells = np.unique(np.c_[known.domains, known.y], axis=0, return_inverse=True)[1].ravel()
     means, counts, _ = class_moments(known.unit, torch.from_numpy(cells), int(cells.max()) + 1)
-    nearest = torch.cdist(site.unit, means).argmin(1)
-    residuals = site.unit - means[nearest]
-    shares = nearest.bincount(minlength=len(means)) / len(site)
-    by_chance = 1 / len(site) + (shares.square() / counts).sum()
-    shift, variance = residuals.mean(0).square().sum(), residuals.square().sum(1).mean()
-    return bool(shift > (_DRIFT + 2 * by_chance) * variance)
+    offsets = (means - site.unit.mean(0)).T.double().numpy()
+    # The last equation makes the shares sum to about 1.
+    system = np.vstack([offsets, np.ones(len(means))])
+    shares = nnls(system, np.eye(len(system))[-1], maxiter=30 * len(means))[0]
+    shares /= shares.sum()
+    variance = float(torch.cdist(site.unit, means).amin(1).square().mean())
+    by_chance = 1 / len(site) + (shares**2 / counts.numpy()).sum()
+    return bool(np.square(offsets @ shares).sum() > (_DRIFT + 2 * by_chance) * variance + 1e-10)
 
 
 def matching_temperature(logits: Tensor, labels: Tensor) -> float:

@@ -1,4 +1,4 @@
-"""Multinomial logistic regression with an L2 penalty, solved until it stops moving."""
+"""Solves multinomial logistic regression with an L2 penalty, to convergence."""
 
 from collections.abc import Iterator, Sequence
 
@@ -16,7 +16,7 @@ _TOLERANCE = 1e-6  # of the largest entry of the preconditioned gradient
 def solutions(
     x: Tensor, y: Tensor, shares: Tensor, n_classes: int, strengths: Sequence[float]
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """W, [classes, F], and b for each strength, each started from the last.
+    """Yield W, [classes, features], and b for each strength. Each starts from the one before.
 
     They minimise Σ shares · cross-entropy(x Wᵀ + b, y) + strength / 2 · |W|². Shares sum to 1.
     """
@@ -32,11 +32,12 @@ def solutions(
     for strength in strengths:
         penalty = torch.full_like(variances, strength)
         penalty[-1] = 0  # the bias
-        sureness = [(part @ weights.T).softmax(1).square().sum(1) for part in _chunks(x, n_classes)]
-        doubt = (shares[:, 0] @ (1 - torch.cat(sureness)) / n_classes).clamp(min=1e-6)
-        weights = _minimise(x, y, shares, penalty, weights, (doubt * variances + penalty).rsqrt())
-        turned = weights[:, :-1] @ axes.T
-        yield turned, weights[:, -1] - turned @ centre
+        squares = [(part @ weights.T).softmax(1).square().sum(1) for part in _chunks(x, n_classes)]
+        curvature = (shares[:, 0] @ (1 - torch.cat(squares)) / n_classes).clamp(min=1e-6)
+        scales = (curvature * variances + penalty).rsqrt()
+        weights = _minimise(x, y, shares, penalty, weights, scales)
+        rotated = weights[:, :-1] @ axes.T
+        yield rotated, weights[:, -1] - rotated @ centre
 
 
 def _chunks(rows: Tensor, n_classes: int) -> tuple[Tensor, ...]:

@@ -14,7 +14,7 @@ from .csvpt import CSVPT, PromptSettings
 from .probe import Probe, ProbeSettings
 
 # Under stock `train`, the probe is fitted to the first minibatches.
-_IMAGES_A_CLASS = 64
+_IMAGES_PER_CLASS = 64
 _MOST_STEPS = 100
 
 
@@ -26,7 +26,7 @@ class CSVPTFast(CSVPT):
     Settings = FastSettings
     defaults = {"prompt_layers": 4, "gate": True, "lora_rank": 4, "lora_lr_scale": 1.0}
     defaults |= {"lr": 3e-4, "data_augmentation": False}
-    fixed = {"head": "linear", "gate": True}  # or it would not start as the probe
+    fixed = {"head": "linear", "gate": True}  # so that it starts as the probe
     baselines = ["CSVPT", "LogisticProbe"]
     federated = None  # the probe would pool the clients' features
 
@@ -50,7 +50,7 @@ class CSVPTFast(CSVPT):
         self.mark_start()
 
     def update(self, minibatches: Minibatches, unlabeled: object = None) -> dict[str, Tensor]:
-        """Step 0 takes no gradient, so that the probe itself is a checkpoint."""
+        """Take a step. The first has no gradient, so that the probe itself is a checkpoint."""
         if self.has_started:
             return super().update(minibatches)
         self.steps_before += 1
@@ -61,7 +61,7 @@ class CSVPTFast(CSVPT):
             before, head = self.probe.n_gathered, self.trained_model().head
             features, labels = self.probe.gather(self._unprompted, minibatches)
             most_steps = min((self.settings.total_steps or 10**9) // 10, _MOST_STEPS)
-            enough = self.probe.n_gathered >= _IMAGES_A_CLASS * len(self.model.classes)
+            enough = self.probe.n_gathered >= _IMAGES_PER_CLASS * len(self.model.classes)
             exhausted = self.probe.n_gathered == before
             self.has_started = enough or exhausted or self.steps_before >= most_steps
             if self.has_started:
@@ -77,5 +77,5 @@ class CSVPTFast(CSVPT):
             self.mark_start()
 
     def _unprompted(self, x: Tensor) -> Tensor:
-        """With the gate shut and the updates at zero, the model is the pretrained one."""
+        """Return pretrained features: the gate and the low-rank updates are still zero."""
         return x if x.ndim == 2 else self.trained_model().encode(x)

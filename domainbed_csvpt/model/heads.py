@@ -44,7 +44,7 @@ class Head(UnitLinear):
 class CosineHead(nn.Module):
     """Logits are the cosines between a feature and the rows of `weight`, times `scale`.
 
-    `shift` changes no probability. It makes a SigLIP's logits its makers'.
+    `shift` changes no probability. It makes SigLIP's logits equal to the original model's.
     """
 
     scale: Tensor

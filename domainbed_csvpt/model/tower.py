@@ -11,7 +11,7 @@ from .encoder import InputAdapter
 
 
 class Tower(nn.Module):
-    """ImageNet-normalised images -> features, through a private copy of the library's model."""
+    """Computes the features of ImageNet-normalised images with its own copy of the backbone."""
 
     def __init__(self, backbone: Backbone, precision: str, *, frozen: bool = False) -> None:
         super().__init__()
@@ -26,7 +26,7 @@ class Tower(nn.Module):
         return resolve_precision(self.precision, device)
 
     def train(self, mode: bool = True) -> "Tower":
-        """Dropout and patch dropout stay off, as they do under prompts."""
+        """Set the mode, but keep dropout and patch dropout off, as they are with prompts."""
         super().train(mode)
         self.vit.eval()
         return self

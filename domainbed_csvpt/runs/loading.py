@@ -112,7 +112,7 @@ def _read(path: Path) -> tuple[_Description, dict[str, Tensor], Path]:
     if path.is_file():
         return *_read_stock(path), path
     if path.is_dir():
-        raise InputError(f"{path} has no {DESCRIPTION} or {STOCK_MODEL}: it is no finished run")
+        raise InputError(f"{path} has no {DESCRIPTION} or {STOCK_MODEL}: it is not a finished run")
     raise InputError(f"there is no run folder {path}")
 
 
@@ -135,7 +135,7 @@ def _read_stock(path: Path) -> tuple[_Description, dict[str, Tensor]]:
         description = _Description(
             algorithm=hparams[ALGORITHM_KEY],
             classes=hparams.get(CLASSES_KEY),
-            hparams=hparams,
+            hparams=hparams | {"n_source_domains": content.get("model_num_domains")},
             backbone_fingerprint=hparams.get(FINGERPRINT_KEY),
             backbone_revision=hparams.get(REVISION_KEY),
             backbone_output=hparams.get("backbone_output"),

@@ -92,6 +92,10 @@ class Activations(Embedder):
             self._store_all(number, view)
         return Item(self.domains[number], image, view, self._digests[number][image])
 
+    def widened(self, rows: Tensor) -> Tensor:
+        """Return stored rows in 32 bits, as the model takes them."""
+        return rows.float().mul_(_SHRINK) if self.block else rows
+
     @cached_property
     def _digests(self) -> list[list[bytes]]:
         return [self.store.cache.digests(domain).tolist() for domain in self.domains]
@@ -202,7 +206,7 @@ class ActivationFeed:
         ):
             x.numpy()[places] = self.activations.compute([missing[place] for place in places])
         x, y = (tensor.to(self.device, non_blocking=self._pins) for tensor in (x, y))
-        return x.float().mul_(_SHRINK) if self.activations.block else x, y
+        return self.activations.widened(x), y
 
 
 def activations_for(
@@ -217,8 +221,7 @@ def activations_for(
         return Activations(domains, backbone, settings, device)
     if not (block := kind.first_trained_block(backbone, settings)) or settings.reference:
         return None
-    views = settings.recorded()["views"] if settings.data_augmentation else 0
-    return Activations(domains, backbone, settings, device, block, views)
+    return Activations(domains, backbone, settings, device, block, kind.stored_views(settings))
 
 
 def with_activations(

@@ -1,4 +1,4 @@
-"""The one way to score a model."""
+"""Scores a method on batches while it trains."""
 
 from collections.abc import Callable, Iterable, Iterator
 
@@ -13,7 +13,7 @@ from ..runs.predictions import Predictions
 
 @torch.no_grad()
 def evaluate(predict: Callable[[Tensor], Tensor], batches: Iterable[Batch]) -> Iterator[Batch]:
-    """Each batch's logits and labels. A lone logit is that of the second of two classes."""
+    """Yield each batch's logits and labels. A single logit is that of the second of two classes."""
     for x, y in batches:
         logits = predict(x)
         yield F.pad(logits, (1, 0)) if logits.shape[1] == 1 else logits, y
@@ -30,6 +30,6 @@ def predictions(predict: Callable[[Tensor], Tensor], batches: Iterable[Batch]) -
 
 
 def check_finite(values: Tensor, what: str) -> None:
-    """This waits for the device."""
+    """Raise if a value is not finite. This waits for the device."""
     if not torch.isfinite(values).all():
         raise RunError(f"{what} is not finite: lower lr, or set precision to fp32")

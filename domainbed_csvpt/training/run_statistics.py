@@ -6,27 +6,48 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ..data.domains import Domain
 from ..errors import InputError
 from ..features.embedding import embed, group_numbers
 from ..features.sampling import even_order
+from ..features.sets import FeatureSet
 from ..features.statistics import SAMPLE_SIZE, Statistics
 from ..hardware import default_device
+from ..methods.registry import all_methods
 from ..model.class_text import TextSettings, check_words, text_head
 from ..model.classifier import Classifier
-from ..runs.loading import load
+from ..runs.loading import load_named
 from ..runs.saving import write_statistics
+from .activations import activations_for
 
 
 def add_statistics(run: Path, domains: Sequence[Domain], test_domains: Collection[int]) -> None:
     """Summarise the stored model's features of an even sample of the source domains' images."""
-    model = load(run).to(default_device())
+    algorithm, model = load_named(run)
+    model.to(device := default_device())
     sources = [domain for i, domain in enumerate(domains) if i not in test_domains]
-    domain_ids = np.repeat(range(len(sources)), [len(domain.paths) for domain in sources])
-    labels = np.concatenate([domain.labels for domain in sources])
-    features = embed(model, sources, np.sort(even_order(labels, domain_ids)[:SAMPLE_SIZE]))
+    sizes = [len(domain.paths) for domain in sources]
+    labels, domain_ids = (
+        np.concatenate([d.labels for d in sources]),
+        np.repeat(range(len(sizes)), sizes),
+    )
+    images = np.sort(even_order(labels, domain_ids)[:SAMPLE_SIZE])
+    stored = activations_for(
+        all_methods()[algorithm], model._backbone, model._settings, sources, device
+    )
+    if stored and stored.block:  # the frozen blocks need not run again
+        numbers = np.concatenate([np.arange(size) for size in sizes])
+        items = [stored.item(domain_ids[i], numbers[i], 0) for i in images]
+        batches = (torch.from_numpy(np.stack(rows)).to(device) for rows in stored.batches(items))
+        with torch.no_grad():
+            x = torch.cat([model.encode(stored.widened(rows)).cpu() for rows in batches])
+        paths = [item.domain.paths[item.image] for item in items]
+        features = FeatureSet(x, labels[images], domain_ids[images], None, paths)
+    else:
+        features = embed(model, sources, images)
     features = replace(features, groups=group_numbers(sources, features))
     write_statistics(run, model, Statistics.of(features, len(model.classes), _names(model)))
 
@@ -37,5 +58,6 @@ def _names(model: Classifier) -> Tensor | None:
     settings = TextSettings(**{k: recorded[k] for k in recorded.keys() & TextSettings.model_fields})
     with suppress(InputError):
         check_words(model._backbone, model.classes, settings)
-        return text_head(model._backbone, model.classes, settings)[0]
+        text = text_head(model._backbone, model.classes, settings)[0]
+        return text if text.shape[1] == model._backbone.n_features else None
     return None
