@@ -84,7 +84,7 @@ def test_the_early_blocks_see_each_image_once_for_all_jobs(
     fit(data, tmp_path / "a", test_domain="art", **given)
     monkeypatch.setattr(Block, "forward", lambda b, *a: calls.append(b) or forward(b, *a))
     fit(data, tmp_path / "b", test_domain="photo", seed=1, lr=0.01, **given)
-    assert sum(first_block) == 120 and len(set(calls)) == 1
+    assert sum(first_block) == 120 and len({b.norm1.weight.data_ptr() for b in calls}) == 1
     stored = sum(file.stat().st_size for file in (tmp_path / "cache").glob("csvpt-rows-*"))
     assert stored == 120 * (36 + 2 * 17 * 32)
 

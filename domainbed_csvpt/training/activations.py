@@ -66,13 +66,6 @@ class Activations(Embedder):
     def size_of(self, domain: Domain) -> int:
         return len(domain.paths) * (1 + self.views) * self.store.entry_size
 
-    @property
-    def caches(self) -> list:
-        from types import SimpleNamespace
-
-        one = SimpleNamespace(row=self.store.row, maker=self.function, size=self.size_of)
-        return [one] * (1 + self.views)
-
     def lacking(self) -> int:
         """Return how many rows are not stored yet."""
         self.store.refresh()
