@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -39,7 +40,7 @@ def list_images(options: AutoOptions) -> RunData:
         data = prepare(*where, images=options.images, empty_classes=True, seed=options.seed)
     counts = class_counts(data)
     is_kept = (np.delete(counts, data.tests, 0).sum(0) > 0) | (counts.sum(0) == 0)
-    classes = sorted({data.classes[i] for i in np.flatnonzero(is_kept)} | {*options.classes})
+    classes = sorted({*compress(data.classes, is_kept), *options.classes})
     check_names("classes", [classes])
     if len(classes) < 2:
         raise InputError(f"there is only one class to learn, {classes[0]}: a classifier needs two")

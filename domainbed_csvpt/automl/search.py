@@ -177,7 +177,9 @@ class Search:
         model, features = prompted or (frozen, self.features)
         if len(features):
             text = None if self._names is None else self._names.weight.data
-            self.statistics = Statistics.of(features, len(self.classes), text)
+            self.statistics = Statistics.of(
+                features, len(self.classes), text, calibrated=bool(prompted)
+            )
         self.recipe, self.left_out, self.temperature = recipe, left_out, 1.0
         if left_out:
             images, logits = joined(left_out)

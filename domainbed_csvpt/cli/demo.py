@@ -4,7 +4,7 @@ import os
 import shutil
 from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -79,7 +79,7 @@ def _compare(data: Path, scratch: Path) -> None:
     )
     lines = []
     for algorithm in ("LinearProbe", "CSVPT"):
-        counts = {"steps": _STEPS, "checkpoint_freq": _STEPS, "seed": 0}
+        counts: dict[str, Any] = {"steps": _STEPS, "checkpoint_freq": _STEPS, "seed": 0}
         run = fit_folder(data, scratch / algorithm, settings, test.name, algorithm, False, **counts)
         record = select(run.read_records())
         lines.append(
