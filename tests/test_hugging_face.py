@@ -83,6 +83,9 @@ def test_siglips_real_weights_give_transformers_features_and_logits(name, reposi
         expected = theirs.vision_model(pixels(64), interpolate_pos_encoding=True).pooler_output
         assert_close(load_backbone(name, 64).model(pixels(64)), expected, atol=1e-4, rtol=0)
     tower = load_text_tower(name)
+    context = tower.vectors("a blurry photo of")
+    prompted = tower.embed(tower.tokenize(["dog"], len(context)), context[None])
+    assert_close(prompted, tower.encode(["a blurry photo of dog"]), atol=1e-5, rtol=0)
     assert tower.tokenize(["dog"], 60).shape == (1, 64)
     for text, context in (("dog", 64), ("dog", 63), ("dog " * 100, 0)):
         with pytest.raises(InputError, match="too long for the text tower's 64 tokens"):

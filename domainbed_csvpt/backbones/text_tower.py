@@ -10,7 +10,7 @@ from ..errors import InputError
 
 CLIP_VOCABULARY = 49408  # the number of tokens in CLIP's English vocabulary
 _BATCH_SIZE = 64
-_PLACEHOLDER = "a"  # one token in every vocabulary
+_PLACEHOLDER = "the"  # it must be one token, and "a" is two in SigLIP's vocabulary
 
 
 class TextTower:
