@@ -70,6 +70,9 @@ def test_the_score_stands_beside_what_the_model_promised(csvpt, run, data, monke
     of_auto = "runs-98c3f22/auto/finished", data / "sketch"
     assert "promised 88.9% (68.4% to 95.9%) on a new domain" in csvpt("evaluate", *of_auto).out
     assert lines_of(csvpt("evaluate", *of_auto, "--json"))[-1]["expected_accuracy"] > 0.888
+    assert (
+        "may have been trained on art, cartoon, sketch:" in csvpt("evaluate", of_auto[0], data).err
+    )
 
 
 def test_a_score_below_the_commonest_class_gets_a_warning(csvpt, run, data, tmp_path):

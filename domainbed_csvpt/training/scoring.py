@@ -1,5 +1,6 @@
 """Scores a stored model on labelled images, for `csvpt evaluate`."""
 
+import json
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -20,7 +21,7 @@ from ..display import notify
 from ..errors import InputError
 from ..features.embedding import embed, logits_of
 from ..model.classifier import Classifier
-from ..runs.folder import RunFolder
+from ..runs.folder import AUTO, RunFolder
 from ..runs.identity import FILES_KEY
 from ..runs.predictions import Predictions
 from ..runs.promises import promise_of
@@ -52,6 +53,8 @@ def score_run(
         raise InputError("the data has no readable image of the model's classes")
     if seen := _trained_on(run, domains):
         notes.append(f"the model was trained on {', '.join(seen)}, which flatters those scores")
+    if alike := [d.name for d in domains if d.name not in seen and _is_like_source(run, d)]:
+        notes.append(f"the model may have been trained on {', '.join(alike)}: same name and size")
     for note in notes:
         notify(note)
 
@@ -134,3 +137,10 @@ def _trained_on(run: Path, domains: Sequence[Domain]) -> list[str]:
     digests = enumerate(records[0]["args"].get(FILES_KEY, "").split("-"))
     sources = tuple(d for i, d in digests if d and i not in records[0]["args"]["test_envs"])
     return [domain.name for domain in domains if domain.signature.content.startswith(sources)]
+
+
+def _is_like_source(run: Path, domain: Domain) -> bool:
+    """Compare names and sizes, because `auto` has no digest of a domain that it only sampled."""
+    found = json.loads((run / AUTO).read_bytes()) if (run / AUTO).is_file() else {}
+    size = found.get("images", {}).get(domain.name)
+    return size == len(domain.paths) and domain.name not in found.get("test", {})
