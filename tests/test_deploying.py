@@ -122,7 +122,7 @@ def test_onnxruntime_agrees_with_pytorch_at_any_batch_size(
     for batch in (1, 7):
         images = torch.rand(batch, 3, 24, 24) * torch.rand(batch, 3, 1, 1)
         expected = model(TF.normalize(images, *IMAGENET)).detach().numpy()
-        [logits] = session.run(None, {"images": images.numpy()})
+        [logits] = session.run(["logits"], {"images": images.numpy()})
         np.testing.assert_allclose(logits, expected, atol=1e-4, rtol=0)
     assert np.ptp(expected, axis=0).max() > 1e-2
 

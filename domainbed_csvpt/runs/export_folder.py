@@ -1,43 +1,73 @@
-"""A run's model -> a run folder that holds its backbone, and so loads with no network."""
+"""Exports a model as a run folder that holds its backbone, and so loads with no network."""
 
-import shutil
+import json
+import re
+from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import torch
+from jinja2 import TemplateError
 
 from ..backbones import save_backbone
-from ..config import FINGERPRINT_KEY
 from ..errors import InputError, RunError
-from .folder import AUTO, BACKBONE, CARD, DONE, RECORDS, RunFolder
+from ..files import write_json, write_whole
+from ..model.classifier import Classifier
+from .folder import AUTO, BACKBONE, CARD, RECORDS, RunFolder
 from .loading import load_named
+from .promises import promise_of
+from .saving import STATISTICS, check_new_folder, write_model
+
+_PATH_KEYS = ("data_dir", "output_dir", "_name_or_path", "name_or_path")
+_ABSOLUTE_PATH = re.compile(r"""(^|[\s:='"(])(~?/[^\s/]|[A-Za-z]:[\\/]|\\\\\w)""")
 
 
-def export_folder(run: Path, out: Path) -> None:
-    """The folder appears only once its model is found to give the run's own logits."""
-    if out.exists() and not (out.is_dir() and not any(out.iterdir())):
-        raise InputError(f"--out {out} exists already: name a new or empty folder")
+def export_folder(run: Path, out: Path, draw_card: Callable[[Any], bytes]) -> None:
+    """Write `out`, with no training image and no path of this machine.
+
+    It appears only if its model gives the run's logits. `draw_card` takes `auto.json`'s content.
+    """
+    check_new_folder(out)
     if not (parent := out.resolve().parent).is_dir():
         raise InputError(f"there is no folder {out.parent} to write {out.name} in")
     algorithm, model = load_named(run)
-    with TemporaryDirectory(prefix=".csvpt-export-", dir=parent) as scratch:
-        (folder := Path(scratch, "run")).mkdir()
-        source = save_backbone(model._backbone, folder / BACKBONE).partition(":")[0]
-        description = {
-            "algorithm": algorithm,
-            "classes": model.classes,
-            "hparams": model._settings.changed(backbone=f"{source}:{BACKBONE}").recorded(),
-            "holds_backbone": True,
-            FINGERPRINT_KEY: model._backbone.fingerprint,
-        }
-        RunFolder(folder).write_model(model.state_dict(), description)
-        for name in (RECORDS, AUTO, CARD, DONE):
-            if (run / name).is_file():
-                shutil.copyfile(run / name, folder / name)
-        images = torch.randn(2, 3, *[model.image_size] * 2, generator=torch.Generator())
-        with torch.no_grad():
-            if not torch.allclose(load_named(folder)[1](images), model(images), atol=1e-3):
-                raise RunError("the copy's logits differ from the run's: nothing is written")
+    promise_of(run)  # this and the next call raise if their files are damaged
+    if ((run.parent if run.is_file() else run) / STATISTICS).exists():
+        model._require_statistics()
+    images = torch.randn(2, 3, *[model.image_size] * 2, generator=torch.Generator())
+    with TemporaryDirectory(prefix=".csvpt-export-", dir=parent) as scratch, torch.no_grad():
+        (copy := RunFolder(Path(scratch, "run"))).path.mkdir()
+        save_backbone(model._backbone, copy.path / BACKBONE)
+        write_model(copy, model, algorithm, holds_backbone=True)
+        for path in (copy.path / BACKBONE).glob("*config.json"):
+            write_json(path, _without_paths(json.loads(path.read_bytes()), model))
+        if (run / RECORDS).is_file():
+            copy.write_records(_without_paths(RunFolder(run).read_records(), model))
+        if (run / AUTO).is_file():
+            findings = _without_paths(json.loads((run / AUTO).read_bytes()), model)
+            findings["notes"] = []  # they name training files
+            write_json(copy.path / AUTO, findings)
+            try:
+                write_whole(copy.path / CARD, draw_card(findings))
+            except (LookupError, TypeError, TemplateError) as error:
+                raise InputError(f"{run / AUTO} is damaged: restore it, or delete it") from error
+        copy.mark_done()
+        if not torch.allclose(load_named(copy.path)[1](images), model(images), atol=1e-3):
+            raise RunError("the copy's logits differ from the run's: nothing is written")
         if out.exists():
             out.resolve().rmdir()
-        folder.rename(out.resolve())
+        copy.path.rename(out.resolve())
+
+
+def _without_paths(value: Any, model: Classifier) -> Any:
+    """Return a JSON value with a local backbone renamed, and each text with a path emptied."""
+    if isinstance(value, dict):
+        return {k: "" if k in _PATH_KEYS else _without_paths(v, model) for k, v in value.items()}
+    if isinstance(value, list):
+        return [_without_paths(item, model) for item in value]
+    if not isinstance(value, str) or value in model.classes:
+        return value
+    if _ABSOLUTE_PATH.search(name := model._backbone.name):
+        value = value.replace(name, f"{name.partition(':')[0]}:{BACKBONE}")
+    return "" if _ABSOLUTE_PATH.search(value) else value
