@@ -299,10 +299,10 @@ def test_links_and_pipes_hang_nothing(fit_command, csvpt, own_data, clip, tmp_pa
     os.mkfifo(own_data / "art/red/x.jpg")
     (own_data / "art/red/y.jpg").symlink_to("y.jpg")
     assert re.search(
-        r"x\.jpg \(it is no regular file.*y\.jpg", fit_command(data=own_data, status=2).err
+        r"x\.jpg \(it is not a regular file.*y\.jpg", fit_command(data=own_data, status=2).err
     )
     fit_command("--set", "skip_unreadable=true", data=own_data)
-    assert "no regular file" in csvpt("predict", tmp_path / "run", own_data, status=2).err
+    assert "regular file" in csvpt("predict", tmp_path / "run", own_data, status=2).err
     (loop := own_data / "art/loop").symlink_to("loop")
     for places in ({"data": own_data}, {"data": loop}, {"out": loop}):
         assert "loop is a link that leads back to itself" in fit_command(**places, status=2).err

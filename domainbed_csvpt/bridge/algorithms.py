@@ -7,10 +7,11 @@ import torch
 from domainbed import algorithms
 from torch import Tensor
 
-from ..config import ALGORITHM_KEY, CLASSES_KEY
+from ..config import ALGORITHM_KEY, CHECKPOINT_FREQ, CLASSES_KEY
 from ..errors import InputError, naming_memory
 from ..methods.base import Method, Minibatches
 from ..methods.registry import find_method, on_registered, origins, registered
+from ..methods.stored_model import STEPS_TO_CHECK, check_stored_model
 from ..training.evaluate import check_finite
 from .baselines import adapt_stock_algorithms
 from .names import exiting_on_mistakes, warn_taken
@@ -31,19 +32,23 @@ class MethodAlgorithm(algorithms.Algorithm):
         check_rgb(input_shape, self.csvpt_name)
         hparams[ALGORITHM_KEY] = self.csvpt_name
         backbone, settings = resolve(hparams)
-        is_named = CLASSES_KEY in hparams
-        classes = hparams.setdefault(CLASSES_KEY, [str(label) for label in range(num_classes)])
+        numbers = [str(label) for label in range(num_classes)]
+        classes = hparams.setdefault(CLASSES_KEY, numbers)
         if len(classes) != num_classes:
             raise InputError(f"{CLASSES_KEY} has {len(classes)} names for {num_classes} classes")
         kind = find_method(self.csvpt_name)
-        if is_named and list(classes) != [str(label) for label in range(num_classes)]:
+        if list(classes) != numbers:
             kind.check(backbone, classes, settings)
-        self.method = kind.for_new_run(backbone, classes, settings)
+        self.method = kind.for_new_run(backbone, classes, settings, num_domains)
+        self.steps_taken = 0
 
     @naming_memory()
     def update(self, minibatches: Minibatches, unlabeled: object = None) -> dict[str, float]:
         values = self.method.update(minibatches, unlabeled)
         check_finite(torch.as_tensor(values["loss"]), "the loss")
+        if self.steps_taken in STEPS_TO_CHECK or self.steps_taken % CHECKPOINT_FREQ == 0:
+            check_stored_model(self.method, minibatches[0][0])
+        self.steps_taken += 1
         return {name: float(value) for name, value in values.items()}
 
     @naming_memory()

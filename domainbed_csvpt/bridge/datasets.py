@@ -94,20 +94,15 @@ def _check_for_method(
     # A method that fits whole splits in our loop needs many minibatches in any other loop.
     if method.default_steps and method.study is Method.study:
         dataset.N_STEPS = method.default_steps
-    if args and settings.recorded()["averaging"] and settings.total_steps:
-        settings.with_steps(args.steps or dataset.N_STEPS)
-    name, recorded = type(dataset).__name__, settings.recorded()
+    if args:
+        method.check_for_stock_train(settings, args.steps or dataset.N_STEPS)
     if CLASSES_KEY in hparams:
         method.check(backbone, hparams[CLASSES_KEY], settings)
-    elif recorded["head_start"] == "text" and not (
-        recorded["class_words"] or name.startswith("Debug")
-    ):
+    elif method.needs_class_names(settings) and not type(dataset).__name__.startswith("Debug"):
         raise InputError(
-            f"{name} does not name its classes, so the text tower has nothing to read: "
-            f"list them in the order of their labels, as {CLASSES_KEY} in --hparams"
+            f"{type(dataset).__name__} does not name its classes, so the text tower has nothing to "
+            f"read: list them in the order of their labels, as {CLASSES_KEY} in --hparams"
         )
-    if args and recorded["views"]:
-        raise InputError("stock train augments for itself: views needs --command_launcher csvpt")
     if args and method.takes_features() and isinstance(getattr(dataset, "datasets", None), list):
         _use_stored_features(dataset, backbone, settings)
 

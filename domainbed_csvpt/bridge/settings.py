@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..backbones import NAME_STARTS, Backbone, shared_backbone
-from ..backbones.backbone import OUTPUT_KEY
-from ..config import ALGORITHM_KEY, FINGERPRINT_KEY, Settings, unknown
+from ..config import ALGORITHM_KEY, FINGERPRINT_KEY, OUTPUT_KEY, Settings, unknown
 from ..errors import InputError
 from ..methods.base import Method
 from ..methods.registry import find_method

@@ -43,7 +43,6 @@ class Method(nn.Module):
 
     Settings: ClassVar[Any] = config.Settings
     defaults: ClassVar[Mapping[str, Any]] = {}  # these replace the defaults of `Settings`
-    _first_defaults: ClassVar[Mapping[str, Any]] = {}  # those of the first release, if different
     fixed: ClassVar[Mapping[str, Any]] = {}  # settings that a user can't change
     # The paper searches the learning rate and nothing else.
     search: ClassVar[Mapping[str, Any]] = {"lr": {"log_uniform": [1e-4, 1e-2]}}

@@ -8,7 +8,6 @@ from .csvpt import CSVPT
 
 class CSVPTPlus(CSVPT):
     defaults = {"head": "cosine", "gate": True, "lora_rank": 4}
-    _first_defaults = {"averaging": True}
     baselines = ["CSVPT", "ZeroShot"]
 
     @classmethod

@@ -44,8 +44,7 @@ def configure(method: type[Method], values: Mapping[str, Any], *, federated: boo
 
 def earlier_defaults(algorithm: str, recorded: Mapping[str, Any]) -> dict[str, Any]:
     """Return the old values of the defaults that changed after a run with these hparams began."""
-    is_of_first_release = "patience" not in recorded
-    return dict(all_methods().get(algorithm, Method)._first_defaults) if is_of_first_release else {}
+    return all_methods().get(algorithm, Method).earlier_defaults(recorded)
 
 
 def ignored(

@@ -6,8 +6,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from hashlib import sha256
 from typing import Any
 
-from ..backbones.backbone import OUTPUT_KEY
-from ..config import ALGORITHM_KEY, CLASSES_KEY, FINGERPRINT_KEY, HOLDOUT_FRACTION, SEARCH_KEY
+from ..config import (
+    ALGORITHM_KEY,
+    CLASSES_KEY,
+    FINGERPRINT_KEY,
+    HOLDOUT_FRACTION,
+    OUTPUT_KEY,
+    SEARCH_KEY,
+)
 from ..methods.base import Method
 from ..methods.registry import all_methods
 from ..methods.settings import configure, ignored

@@ -161,6 +161,9 @@ class RunFolder:
         write_whole(self.path / name, buffer.getbuffer())
 
     def write_model(self, tensors: dict[str, Tensor], description: dict[str, Any]) -> None:
+        # safetensors refuses tied and transposed weights, which a user's head may have.
+        layout = torch.contiguous_format
+        tensors = {k: v.detach().cpu().clone(memory_format=layout) for k, v in tensors.items()}
         write_whole(self.path / TENSORS, save(tensors, {"csvpt_crc32": _checksum(tensors)}))
         write_json(self.path / DESCRIPTION, {"format": FORMAT, **description})
 

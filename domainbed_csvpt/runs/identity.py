@@ -14,8 +14,15 @@ from pathlib import Path
 from typing import Any
 from unicodedata import normalize
 
-from ..backbones.backbone import OUTPUT_KEY, outputs_match
-from ..config import CLASSES_KEY, DOMAINS_KEY, FINGERPRINT_KEY, RECORD_KEYS, REVISION_KEY
+from ..backbones.backbone import outputs_match
+from ..config import (
+    CLASSES_KEY,
+    DOMAINS_KEY,
+    FINGERPRINT_KEY,
+    OUTPUT_KEY,
+    RECORD_KEYS,
+    REVISION_KEY,
+)
 from ..data.cache import ImageCache
 from ..data.domains import Domain
 from ..errors import InputError
@@ -30,7 +37,7 @@ FILES_KEY = "data_digest"  # in `args`: a digest of the files' names, labels and
 IMAGES_KEY = "images_digest"  # in `args`: a digest of the files' bytes and labels
 SIZES_KEY = "validation_sizes"  # in `args`: the number of images in each domain's `out` split
 CODE_KEY = "csvpt_source"  # in `hparams`: a digest of the source code of a user's method
-NOT_SETTINGS = {*RECORD_KEYS, CODE_KEY, OUTPUT_KEY}  # the other keys of `hparams`
+NOT_SETTINGS = {*RECORD_KEYS, CODE_KEY}  # the other keys of `hparams`
 
 _IDENTITY = {
     CLASSES_KEY: "the class names have",

@@ -16,9 +16,7 @@ from ..methods.base import Method
 from .costs import Meter, write_costs
 from .folder import CHECKPOINT, STOPPED_KEY, Record, RunFolder
 from .identity import SIZES_KEY, check_equal, check_same_run
-from .identity import as_begun as as_begun
 from .identity import check_same_images as check_same_images
-from .identity import is_finished as is_finished
 from .predictions import PREDICTIONS, Predictions, flattened
 
 
