@@ -11,6 +11,7 @@ from support import (
     ALGORITHMS,
     CLASSES,
     DOMAINBED,
+    VARIANTS,
     draw_dataset,
     needs_domainbed,
     python,
@@ -60,9 +61,7 @@ def test_model_pkl_rebuilds_the_model_that_stock_train_scored(algorithm, train, 
     hparams = saved["model_hparams"]
     assert (hparams["class_names"], saved["model_input_shape"]) == (CLASSES, (3, 24, 24))
     endings = ("prompts.common", "prompts.generator", "head.weight", "head.bias")
-    assert algorithm in ("MIRO", "CSVPTPlus", "CSVPTFast", "ZeroShot") or all(
-        name.endswith(endings) for name in saved["model_dict"]
-    )
+    assert algorithm not in VARIANTS or all(name.endswith(endings) for name in saved["model_dict"])
 
     rebuilt = algorithms.get_algorithm_class(algorithm)((3, 24, 24), 3, 3, hparams)
     assert isinstance(rebuilt, algorithms.Algorithm) and algorithm in algorithms.ALGORITHMS

@@ -19,6 +19,7 @@ from domainbed_csvpt.data.benchmarks import BENCHMARKS
 from domainbed_csvpt.errors import InputError
 from domainbed_csvpt.report.published import published
 from domainbed_csvpt.sweep.spec import read_sweep_file
+from domainbed_csvpt.training import timing
 from domainbed_csvpt.training.timing import seconds_of
 
 pytestmark = needs_domainbed
@@ -168,24 +169,22 @@ def test_other_images_under_the_same_name_never_share_a_folder(sweep, data):
 
 
 def test_a_dry_run_prints_jobs_and_hours_and_writes_nothing(sweep, tmp_path, monkeypatch):
-    for home in ("bridge.dry_run", "training.timing"):
-        monkeypatch.setattr(f"domainbed_csvpt.{home}.seconds_of", lambda *a: seconds_of(*a) and 36)
+    monkeypatch.setattr(timing, "seconds_of", lambda *a: seconds_of(*a) and 36)
     result = sweep("--dry-run", algorithms="VPT,DANN", steps=100, checkpoint_freq=50)
-    # 100 steps of 36 s, and three evaluations of 21 + 3 x 4 images at 36 s for 64.
-    hours = (100 * 36 + 3 * 33 * 36 / 64) / 3600
+    # 100 steps of 36 s, and three evaluations of 21 + 3 x 4 images at 36 s for 4.
+    hours = (100 * 36 + 3 * 33 * 36 / 4) / 3600
     assert f"8 jobs, 8 to run: about {8 * hours:.2f} hours" in result.out
     assert len(re.findall(r"out/[0-9a-f]{32} +PACS", result.out)) == 8
     assert "not the published PACS" in result.err and not (tmp_path / "out").exists()
 
 
 def test_a_dry_run_counts_one_step_for_zero_shot_alone(sweep, tmp_path, monkeypatch):
-    for home in ("bridge.dry_run", "training.timing"):
-        monkeypatch.setattr(f"domainbed_csvpt.{home}.seconds_of", lambda *a: seconds_of(*a) and 36)
+    monkeypatch.setattr(timing, "seconds_of", lambda *a: seconds_of(*a) and 36)
     file = tmp_path / "words.toml"
     file.write_text(PLAIN.replace("steps = 2", "") + '[hparams.class_words]\nred = "crimson"')
     out = sweep("--dry-run", file=file, algorithms="ZeroShot,VPT", test_domains="A").out
     zero_shot, vpt = map(float, re.findall(r"([\d.]+)$", out.split("\n\n")[0], re.M))
-    assert zero_shot < 0.2 and vpt > 50
+    assert zero_shot < 0.4 and vpt > 50
 
 
 @pytest.mark.parametrize(

@@ -15,8 +15,7 @@ from ..files import write_whole
 from ..methods.base import Method
 from .costs import Meter, write_costs
 from .folder import CHECKPOINT, STOPPED_KEY, Record, RunFolder
-from .identity import SIZES_KEY, check_equal, check_same_run
-from .identity import check_same_images as check_same_images
+from .identity import SIZES_KEY, check_same_run
 from .predictions import PREDICTIONS, Predictions, flattened
 
 
@@ -119,7 +118,3 @@ def check_entries(found: Collection[str], expected: Collection[str], where: str)
                 f"with the code that began the run, or delete {CHECKPOINT} and results.jsonl to "
                 "start it again"
             )
-
-
-def refuse_unlike(there: Mapping[str, Any], here: Mapping[str, Any], what: str, fix: str) -> None:
-    check_equal(there, here, problem=what, remedy=fix)
