@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from ..model.heads import Head
 from .checking import has_drifted, matching_temperature
 from .heads import UNIT_SPREAD_TEMPERATURE, fit_text_lda, shrunk, spread, text_weight
-from .sampling import balanced_weights, even_order, held_out_masks, occurrences
+from .sampling import balanced_weights, even_order, held_out_masks, occurrences, splits
 from .sets import FeatureSet
 from .statistics import SAMPLE_SIZE, SITE, Statistics
 
@@ -173,8 +173,7 @@ def _source_trials(start: _Start, site: FeatureSet) -> Iterator[_Trial]:
         labels.bincount(minlength=n_classes)[:n_classes].numpy()
         for labels in (site.y[is_labelled], predicted[~is_labelled])
     )
-    for mask in held_out_masks(sources) if len(np.unique(sources.domains)) > 1 else ():
-        rest, held = sources[~mask], sources[mask & np.isin(sources.y, sources.y[~mask])]
+    for rest, held in splits(sources) if len(np.unique(sources.domains)) > 1 else ():
         if not has_drifted(rest, held):
             continue
         held = held[even_order(held.y.numpy(), held.domains)]

@@ -11,7 +11,7 @@ from scipy.optimize import minimize_scalar, nnls
 from torch import Tensor
 
 from .heads import class_moments, fit_text_lda, text_weight
-from .sampling import held_out_masks
+from .sampling import splits
 from .sets import FeatureSet
 from .statistics import Statistics
 
@@ -29,10 +29,11 @@ def check(statistics: Statistics, site: FeatureSet, logits: Tensor) -> dict[str,
     # At a site like the training domains, held-out images are the right guide, and not domains.
     if not (is_new := drifted or has_drifted(sources, site)):
         sources = replace(sources, domains=np.zeros_like(sources.domains))
-    probabilities, errors = _reference_probabilities(statistics, sources, site)
-    if statistics.calibrated and is_new:
-        probabilities = logits.softmax(1)
-    confidence = probabilities.gather(1, logits.argmax(1, keepdim=True))[:, 0]
+    reference, errors = _reference_probabilities(statistics, sources, site)
+    own, predicted = logits.softmax(1).max(1)
+    # The reference head knows only the classes that have training images.
+    takes_own = (statistics.counts[predicted] == 0) | (statistics.calibrated and is_new)
+    confidence = torch.where(takes_own, own, reference.gather(1, predicted[:, None])[:, 0])
     estimate = float(confidence.mean())
     # It can be as wrong as it was on the folds, or by chance, and on unfamiliar images by more.
     chance = max(estimate * (1 - estimate), 1 / len(site)) / len(site)
@@ -91,9 +92,8 @@ def _reference_probabilities(
     weight = text_weight(sources, n_classes, statistics.text)
     head = fit_text_lda(sources, n_classes, statistics.text, weight)
     folds = [
-        (fit_text_lda(sources[~mask], n_classes, statistics.text, weight)(held.x), held.y)
-        for mask in held_out_masks(sources)
-        for held in [sources[mask & np.isin(sources.y, sources.y[~mask])]]
+        (fit_text_lda(rest, n_classes, statistics.text, weight)(held.x), held.y)
+        for rest, held in splits(sources)
     ]
     if not folds:
         return head(site.x).softmax(1), []

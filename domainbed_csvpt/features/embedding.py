@@ -95,18 +95,19 @@ class Embedder:
         domain_ids = starts.searchsorted(images, side="right") - 1
         places = zip(domain_ids, images - starts[domain_ids], strict=True)
         items = [Item(domains[number], image) for number, image in places]
-        x, done = np.empty(len(items), self.store.row), 0
+        parts: list[Rows] = []
         self.store.refresh()
         with progress_bar(desc="Reading", total=len(items), unit="image") as bar:
             for rows in self.batches(items):
-                x[done : done + len(rows)] = rows
-                done += len(rows)
+                parts += rows
                 bar.update(len(rows))
                 if time.monotonic() >= deadline:
                     break
-        labels = np.array([item.domain.labels[item.image] for item in items[:done]], np.int64)
-        paths = [item.domain.paths[item.image] for item in items[:done]]
-        return FeatureSet(torch.from_numpy(x[:done]), labels, domain_ids[:done], None, paths)
+        items = items[: len(parts)]
+        x = torch.from_numpy(np.stack(parts) if parts else np.empty(0, self.store.row))
+        labels = np.array([item.domain.labels[item.image] for item in items], np.int64)
+        paths = [item.domain.paths[item.image] for item in items]
+        return FeatureSet(x, labels, domain_ids[: len(x)], None, paths)
 
     def batches(self, items: Sequence[Item]) -> Iterator[list[Rows]]:
         """Yield the items' rows a batch at a time, and store those that are new."""

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
-import numpy as np
 import torch
 from scipy.optimize import minimize_scalar
 from torch import Tensor
@@ -12,7 +11,7 @@ from torch.nn import functional as F
 
 from ..model.heads import Head
 from .logistic import STRENGTHS, solutions
-from .sampling import balanced_weights, held_out_masks
+from .sampling import balanced_weights, splits
 from .sets import FeatureSet
 
 TEXT_WEIGHTS = (0.0, 0.1, 0.2, 0.35, 0.5, 0.8)
@@ -142,13 +141,12 @@ def _cross_validate(
 
     It is `default`, unless another has a lower log loss in every fold, and clearly so over all.
     """
-    if not (masks := held_out_masks(features)):
+    by_fold, labels = [], []
+    for rest, held in splits(features):
+        by_fold.append([head(held.x) for head in fit(rest, candidates)])
+        labels.append(held.y)
+    if not labels:
         return default, 1.0
-    y, by_fold, labels = features.y, [], []
-    for mask in masks:
-        scored = mask & np.isin(y, y[~mask])
-        by_fold.append([head(features.x[scored]) for head in fit(features[~mask], candidates)])
-        labels.append(y[scored])
     y, logits = torch.cat(labels), [torch.cat(parts) for parts in zip(*by_fold, strict=True)]
     temperatures = [fit_temperature(own, y) for own in logits]
     scaled = zip(logits, temperatures, strict=True)

@@ -1,5 +1,7 @@
 """Class-balanced sampling, and folds for cross-validation."""
 
+from collections.abc import Iterator
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -37,6 +39,12 @@ def held_out_masks(features: FeatureSet) -> list[NDArray[np.bool_]]:
     masks = [units % _MOST_FOLDS == fold for fold in range(_MOST_FOLDS)]
     masks = [mask for mask in masks if len(np.unique(labels[~mask])) > 1]
     return [mask for mask in masks if np.isin(labels[mask], labels[~mask]).any()]
+
+
+def splits(features: FeatureSet) -> Iterator[tuple[FeatureSet, FeatureSet]]:
+    """Yield each fold's training images, and its held-out images of the same classes."""
+    for mask in held_out_masks(features):
+        yield features[~mask], features[mask & np.isin(features.y, features.y[~mask])]
 
 
 def occurrences(values: Indices) -> Indices:

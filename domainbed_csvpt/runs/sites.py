@@ -85,6 +85,7 @@ def adapt_model(
     estimate = {}
     if is_unlabelled.sum() >= _FEWEST_IMAGES:
         estimate = check(new._statistics, site[is_unlabelled], logits[is_unlabelled])
+        estimate = estimate if estimate["trusted"] else {}
     new._adaptation = {
         "adapted": found.head is not None,
         "expected_gain": found.expected_gain,

@@ -48,16 +48,19 @@ def add_statistics(run: Path, domains: Sequence[Domain], test_domains: Collectio
         features = FeatureSet(x, labels[images], domain_ids[images], None, paths)
     else:
         features = embed(model, sources, images)
+    if features.x.ndim != 2:  # a user's own model may hand its head more than one vector
+        return
     features = replace(features, groups=group_numbers(sources, features))
-    write_statistics(run, model, Statistics.of(features, len(model.classes), _names(model)))
+    text = _names(model, features.x.shape[1])
+    write_statistics(run, model, Statistics.of(features, len(model.classes), text))
 
 
-def _names(model: Classifier) -> Tensor | None:
+def _names(model: Classifier, width: int) -> Tensor | None:
     """Return the class names' embeddings, or None if the backbone can't read these names."""
     recorded = model._settings.recorded()
     settings = TextSettings(**{k: recorded[k] for k in recorded.keys() & TextSettings.model_fields})
     with suppress(InputError):
         check_words(model._backbone, model.classes, settings)
         text = text_head(model._backbone, model.classes, settings)[0]
-        return text if text.shape[1] == model._backbone.n_features else None
+        return text if text.shape[1] == width else None
     return None
