@@ -21,7 +21,15 @@ from PIL import Image
 from tabulate import tabulate
 
 from domainbed_csvpt.automl.estimate import top1_temperature
-from domainbed_csvpt.automl.heads import AVERAGE, Scored, clear_gain, fit_heads, folds_of, joined
+from domainbed_csvpt.automl.heads import (
+    AVERAGE,
+    LOGISTIC,
+    Scored,
+    clear_gain,
+    fit_heads,
+    folds_of,
+    joined,
+)
 from domainbed_csvpt.backbones import load_backbone
 from domainbed_csvpt.data.reading import list_data
 from domainbed_csvpt.features.adapting import UNLABELLED, adapt, with_site
@@ -95,7 +103,7 @@ def measure(
     """Return each figure at one hidden domain, as the mean over the draws."""
     random, found, n_classes = np.random.default_rng(seed), defaultdict(list), names.out_features
     head, text = auto_head(sources, names), names.weight.data
-    statistics = Statistics.of(sources, n_classes, text)
+    statistics = Statistics.of(sources, n_classes, text, calibrated=True)
 
     def record(name: str, given: FeatureSet, scored: FeatureSet) -> None:
         began = time.process_time()
@@ -124,8 +132,9 @@ def measure(
         record("5 labels", few, rest)
         record("5 labels and the rest", few + hidden(rest), rest)
         for name, features in (("pooled with the sources", sources + few), ("alone", few)):
-            gain = balanced(heads_of(features, names)[AVERAGE], rest) - balanced(head, rest)
-            found[f"5 labels, {name}"].append(gain)
+            heads = heads_of(features, names)
+            for kind, own in (("auto's default", heads[AVERAGE]), ("logistic", heads[LOGISTIC])):
+                found[f"5 labels {name}, {kind}"].append(balanced(own, rest) - balanced(head, rest))
 
     truth, findings = hits(head, site).mean(), check(statistics, site, head(site.x))
     low, high = findings["expected_range"]
@@ -135,7 +144,7 @@ def measure(
     at_home = check(partial, held, partial_head(held.x))
     is_seen = random.random(len(site)) < 0.7
     adapted = with_site(statistics, hidden(site[is_seen]), head(site.x[is_seen]).argmax(1))
-    return {name: float(np.mean(values)) for name, values in found.items()} | {
+    figures = found | {
         "accuracy": truth,
         "check's estimate": 100 * findings["expected_accuracy"],
         "check's error": abs(100 * findings["expected_accuracy"] - truth),
@@ -152,6 +161,7 @@ def measure(
         "% flagged: the site": flagged(statistics, site.x),
         "% flagged: the site's other images, after adapt": flagged(adapted, site.x[~is_seen]),
     }
+    return {name: round(float(np.mean(values)), 2) for name, values in figures.items()}
 
 
 def draw(records: dict[str, list[dict]]) -> bytes:
@@ -185,10 +195,13 @@ def main(out: Path, *places: Path) -> None:
             measure(features[~site], features[site], names, strangers, frames, seed)
             for seed, site in enumerate(sites)
         ]
-        print(name, json.dumps(records[name]), flush=True)
+        write(records, out)
+
+
+def write(records: dict[str, list[dict]], out: Path) -> None:
     table = [
         [key, *means, np.mean(means)]
-        for key in records[name][0]
+        for key in next(iter(records.values()))[0]
         for means in [[np.mean([row[key] for row in rows]) for rows in records.values()]]
     ]
     out.mkdir(parents=True, exist_ok=True)

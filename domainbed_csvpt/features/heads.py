@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
+import numpy as np
 import torch
 from scipy.optimize import minimize_scalar
 from torch import Tensor
@@ -18,6 +19,7 @@ TEXT_WEIGHTS = (0.0, 0.1, 0.2, 0.35, 0.5, 0.8)
 DEFAULT_TEXT_WEIGHT = 0.2
 DEFAULT_STRENGTH = 1e-4
 UNIT_SPREAD_TEMPERATURE = 0.25  # for logits of unit spread, where no folds can choose one
+_LEAST_TEXT_SKILL = 0.25  # of the way from chance to perfect accuracy
 _STANDARD_ERRORS = 2  # by which another candidate must beat the default
 
 
@@ -44,16 +46,31 @@ def fit_text_lda(
 
     `weight` is the text's share. Without it, cross-validation chooses it and the temperature.
     """
-    fit, factor = partial(_text_lda_heads, n_classes, text), 1.0
+    factor = 1.0
     if weight is None:
-        weight, factor = _cross_validate(features, fit, TEXT_WEIGHTS, DEFAULT_TEXT_WEIGHT)
-    return fit(features, [weight])[0].with_temperature(factor * UNIT_SPREAD_TEMPERATURE)
+        weight, factor = _choose_text_weight(features, n_classes, text)
+    [head] = _text_lda_heads(n_classes, text, features, [weight])
+    return head.with_temperature(factor * UNIT_SPREAD_TEMPERATURE)
 
 
 def text_weight(features: FeatureSet, n_classes: int, text: Tensor | None) -> float:
     """Return the text's share that `fit_text_lda` would choose."""
+    return 0.0 if text is None else _choose_text_weight(features, n_classes, text)[0]
+
+
+def _choose_text_weight(
+    features: FeatureSet, n_classes: int, text: Tensor | None
+) -> tuple[float, float]:
     fit = partial(_text_lda_heads, n_classes, text)
-    return _cross_validate(features, fit, TEXT_WEIGHTS, DEFAULT_TEXT_WEIGHT)[0]
+    if text is None:
+        return _cross_validate(features, fit, [0.0], 0.0)
+    # Names that label the training images little better than chance have no weight by default.
+    weights = balanced_weights(features.y.numpy())
+    accuracy = np.average((features.unit @ text.T).argmax(1) == features.y, weights=weights)
+    error = np.linalg.norm(weights) / weights.sum() / 2
+    skill = (n_classes * (accuracy + _STANDARD_ERRORS * error) - 1) / (n_classes - 1)
+    default = DEFAULT_TEXT_WEIGHT if skill > _LEAST_TEXT_SKILL else 0.0
+    return _cross_validate(features, fit, TEXT_WEIGHTS, default)
 
 
 def _logistic_heads(n_classes: int, features: FeatureSet, strengths: Sequence[float]) -> list[Head]:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ..backbones import Backbone
 from ..features.heads import fit_text_lda
 from ..features.sets import FeatureSet
-from ..model.class_text import TextSettings, coded_classes, text_head
+from ..model.class_text import TextSettings, text_head, unreadable_classes
 from ..model.heads import Head
 from .base import Minibatches, joined
 from .logistic_probe import LogisticProbe
@@ -40,15 +40,15 @@ class _Discriminant(Probe):
 
 
 class TextLDA(LogisticProbe):
-    """The text has no weight where the backbone has no text tower, or the names are codes."""
+    """The text has no weight where the backbone has no text tower, or can't read the names."""
 
     Settings = TextSettings
     baselines = ["ZeroShot", "LogisticProbe"]
 
     @classmethod
     def reads_text(cls, backbone: Backbone, classes: Sequence[str], settings: Any) -> bool:
-        are_words = not coded_classes(classes, settings)
-        return bool(settings.class_words) or (backbone.has_text_tower and are_words)
+        can_read = backbone.has_text_tower and not unreadable_classes(backbone, classes, settings)
+        return can_read or bool(settings.class_words)
 
     @classmethod
     def ignores(cls, values: Mapping[str, Any]) -> set[str]:

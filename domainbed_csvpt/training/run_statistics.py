@@ -1,24 +1,20 @@
 """Adds to a trained run the statistics that `check`, `adapt` and unfamiliar images need."""
 
 from collections.abc import Collection, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from ..data.domains import Domain
-from ..errors import InputError
 from ..features.embedding import embed, group_numbers
 from ..features.sampling import even_order
 from ..features.sets import FeatureSet
 from ..features.statistics import SAMPLE_SIZE, Statistics
 from ..hardware import default_device
 from ..methods.registry import all_methods
-from ..model.class_text import TextSettings, check_words, text_head
-from ..model.classifier import Classifier
+from ..model.class_text import TextSettings, text_head
 from ..runs.loading import load_named
 from ..runs.saving import write_statistics
 from .activations import activations_for
@@ -27,6 +23,7 @@ from .activations import activations_for
 def add_statistics(run: Path, domains: Sequence[Domain], test_domains: Collection[int]) -> None:
     """Summarise the stored model's features of an even sample of the source domains' images."""
     algorithm, model = load_named(run)
+    kind, backbone, settings = all_methods()[algorithm], model._backbone, model._settings
     model.to(device := default_device())
     sources = [domain for i, domain in enumerate(domains) if i not in test_domains]
     sizes = [len(domain.paths) for domain in sources]
@@ -35,9 +32,7 @@ def add_statistics(run: Path, domains: Sequence[Domain], test_domains: Collectio
         np.repeat(range(len(sizes)), sizes),
     )
     images = np.sort(even_order(labels, domain_ids)[:SAMPLE_SIZE])
-    stored = activations_for(
-        all_methods()[algorithm], model._backbone, model._settings, sources, device
-    )
+    stored = activations_for(kind, backbone, settings, sources, device)
     if stored and stored.block:  # the frozen blocks need not run again
         numbers = np.concatenate([np.arange(size) for size in sizes])
         items = [stored.item(domain_ids[i], numbers[i], 0) for i in images]
@@ -51,16 +46,7 @@ def add_statistics(run: Path, domains: Sequence[Domain], test_domains: Collectio
     if features.x.ndim != 2:  # a user's own model may hand its head more than one vector
         return
     features = replace(features, groups=group_numbers(sources, features))
-    text = _names(model, features.x.shape[1])
+    text = None
+    if isinstance(settings, TextSettings) and kind.reads_text(backbone, model.classes, settings):
+        text = text_head(backbone, model.classes, settings)[0]
     write_statistics(run, model, Statistics.of(features, len(model.classes), text))
-
-
-def _names(model: Classifier, width: int) -> Tensor | None:
-    """Return the class names' embeddings, or None if the backbone can't read these names."""
-    recorded = model._settings.recorded()
-    settings = TextSettings(**{k: recorded[k] for k in recorded.keys() & TextSettings.model_fields})
-    with suppress(InputError):
-        check_words(model._backbone, model.classes, settings)
-        text = text_head(model._backbone, model.classes, settings)[0]
-        return text if text.shape[1] == width else None
-    return None
