@@ -35,7 +35,7 @@ class ImageFinder:
         start, files = self._folder(folder + slash)
         if file in files:
             return [start + file]
-        if found := self._variants(folder + slash).get(normalize("NFC", file)):
+        if found := self._variants(start).get(normalize("NFC", file)):
             return found
         if not self._searches:  # the file system may ignore case
             return [start + file] if os.path.isfile(start + file) else []
@@ -52,21 +52,26 @@ class ImageFinder:
     def _scan(self, folder: str) -> tuple[str, set[str]]:
         """Return a folder's path, which ends with a separator, and the names of its files."""
         whole = os.path.dirname(os.path.join(self.root, os.path.expanduser(folder), "file"))
-        start, files = os.path.join(_on_disk(whole), ""), set()
-        with suppress(OSError, ValueError), os.scandir(start) as entries:
+        start = os.path.join(whole, "")
+        return start, self._files(start)
+
+    def _files(self, folder: str) -> set[str]:
+        files = set()
+        with suppress(OSError, ValueError), os.scandir(folder) as entries:
             for entry in entries:
                 if entry.is_symlink():
                     self._links.add(entry.path)
                 if not entry.is_dir(follow_symlinks=False):
                     files.add(entry.name)
-        return start, files
+        return files
 
-    def _by_key(self, folder: str) -> dict[str, list[str]]:
+    def _by_key(self, start: str) -> dict[str, list[str]]:
         """Map the name of each file in a folder, with and without its suffix, to the files."""
-        (start, files), paths = self._folder(folder), defaultdict(list)
-        for file in sorted(files):
-            for key in _keys(file):
-                paths[key].append(start + file)
+        paths = defaultdict(list)
+        for folder in _spellings(os.path.dirname(start)):
+            for file in sorted(self._files(os.path.join(folder, ""))):
+                for key in _keys(file):
+                    paths[key].append(os.path.join(folder, file))
         return paths
 
     def _search(self, name: str) -> list[str]:
@@ -92,15 +97,22 @@ def _keys(name: str) -> list[str]:
     return [name, name.rpartition(".")[0]] if name.lower().endswith(EXTENSIONS) else [name]
 
 
-def _on_disk(folder: str) -> str:
-    """Return the folder's path with its accents encoded as the file system has them."""
+def _spellings(folder: str) -> list[str]:
+    """Return the paths that differ from `folder` only in how their accents are encoded."""
+    if folder.isascii():
+        return [folder]
     parent, name = os.path.split(folder)
-    if folder.isascii() or os.path.isdir(folder):
-        return folder
-    parent = _on_disk(parent)
-    with suppress(OSError):
-        same = (
-            n for n in os.listdir(parent or ".") if normalize("NFC", n) == normalize("NFC", name)
-        )
-        name = next(same, name)
-    return os.path.join(parent, name)
+    if name.isascii():
+        return [os.path.join(found, name) for found in _spellings(parent)] if name else [folder]
+    return [
+        os.path.join(found, entry)
+        for found in _spellings(parent)
+        for entry in _names_in(found)
+        if normalize("NFC", entry) == normalize("NFC", name)
+    ]
+
+
+def _names_in(folder: str) -> list[str]:
+    with suppress(OSError, ValueError):
+        return sorted(os.listdir(folder or "."))
+    return []
