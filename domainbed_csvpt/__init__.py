@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from .runs.loading import load
     from .training.fitting import fit
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["Method", "add_prompts", "auto", "fit", "load"]
 
 _HOMES = {
