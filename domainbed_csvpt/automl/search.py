@@ -178,7 +178,7 @@ class Search:
         if len(features):
             text = None if self._names is None else self._names.weight.data
             self.statistics = Statistics.of(
-                features, len(self.classes), text, calibrated=bool(prompted)
+                features, len(self.classes), text, calibrated=bool(left_out)
             )
         self.recipe, self.left_out, self.temperature = recipe, left_out, 1.0
         if left_out:
