@@ -106,7 +106,7 @@ def _candidates(proto: Any, layers: list[str]) -> Iterator[tuple[str, Any]]:
         # Without reduce_range, the sums overflow on a processor that lacks VNNI.
         options = {"per_channel": True, "reduce_range": True, "nodes_to_quantize": layers}
         path = Path(scratch, "model.onnx")
-        tools.quantize_dynamic(copy.deepcopy(proto), path, ["MatMul"], **options)
+        tools.quantize_dynamic(_with_token_scales(proto, layers), path, ["MatMul"], **options)
         dynamic = import_extra("onnx", "onnx").load(path)
     yield "dynamic", dynamic
     # A scale for each 32 values keeps an outlier from flattening the others.
@@ -118,3 +118,30 @@ def _candidates(proto: Any, layers: list[str]) -> Iterator[tuple[str, Any]]:
         )
         quantiser.process()
         yield scheme, quantiser.model.model
+
+
+def _with_token_scales(proto: Any, layers: list[str]) -> Any:
+    """Return the same function, in which each of `layers` gets tokens scaled to at most 1.
+
+    Dynamic quantisation has one scale for a whole batch, which a few large tokens would set.
+    """
+    onnx, proto = import_extra("onnx", "onnx"), copy.deepcopy(proto)
+    make, nodes = onnx.helper.make_node, []
+    for name, value in (("last_axis", np.array([-1])), ("tiny", np.array(1e-12, np.float32))):
+        proto.graph.initializer.append(onnx.numpy_helper.from_array(value, name))
+    for node in proto.graph.node:
+        if node.name not in layers:
+            nodes.append(node)
+            continue
+        (x, weight), [y] = node.input, node.output
+        nodes += [
+            make("Abs", [x], [f"{y}_abs"]),
+            make("ReduceMax", [f"{y}_abs", "last_axis"], [f"{y}_norm"]),
+            make("Max", [f"{y}_norm", "tiny"], [f"{y}_scale"]),
+            make("Div", [x, f"{y}_scale"], [f"{y}_input"]),
+            make("MatMul", [f"{y}_input", weight], [f"{y}_output"], node.name),
+            make("Mul", [f"{y}_output", f"{y}_scale"], [y]),
+        ]
+    del proto.graph.node[:]
+    proto.graph.node.extend(nodes)
+    return proto
