@@ -132,6 +132,7 @@ def adapt(head: Head, statistics: Statistics, site: FeatureSet) -> Adaptation:
         worths, scores = zip(*evidence, strict=True)
         before, *after = np.average(scores, axis=0, weights=worths)
         best = int(np.argmax(after))
+        # Trials that every head gets wholly right tell nothing.
         gain = float(after[best] - before) if before < 1 or after[best] < 1 else None
     if not adds_classes and (not drifted if gain is None else gain <= 0):
         return Adaptation(None, 0.0, gain)
