@@ -17,7 +17,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image
 from tabulate import tabulate
 
 from domainbed_csvpt.automl.estimate import top1_temperature
@@ -34,7 +33,7 @@ from domainbed_csvpt.backbones import load_backbone
 from domainbed_csvpt.data.reading import list_data
 from domainbed_csvpt.features.adapting import UNLABELLED, adapt, with_site
 from domainbed_csvpt.features.checking import check
-from domainbed_csvpt.features.embedding import embed
+from domainbed_csvpt.features.embedding import blank_features, embed
 from domainbed_csvpt.features.heads import DEFAULT_STRENGTH, fit_text
 from domainbed_csvpt.features.sampling import occurrences
 from domainbed_csvpt.features.sets import FeatureSet
@@ -98,12 +97,13 @@ def flagged(statistics: Statistics, x: torch.Tensor) -> float:
 
 
 def measure(
-    sources: FeatureSet, site: FeatureSet, names: Head, strangers, frames, seed: int
+    sources: FeatureSet, site: FeatureSet, names: Head, strangers, frames, blanks, seed: int
 ) -> dict:
     """Return each figure at one hidden domain, as the mean over the draws."""
     random, found, n_classes = np.random.default_rng(seed), defaultdict(list), names.out_features
     head, text = auto_head(sources, names), names.weight.data
     statistics = Statistics.of(sources, n_classes, text, calibrated=True)
+    statistics = replace(statistics, blanks=blanks)
 
     def record(name: str, given: FeatureSet, scored: FeatureSet) -> None:
         began = time.process_time()
@@ -140,6 +140,7 @@ def measure(
     low, high = findings["expected_range"]
     is_held = random.random(len(sources)) < 0.2
     held, partial = sources[is_held], Statistics.of(sources[~is_held], n_classes, text)
+    partial = replace(partial, blanks=blanks)
     held_out = hits(partial_head := heads_of(sources[~is_held], names)[AVERAGE], held).mean()
     at_home = check(partial, held, partial_head(held.x))
     is_seen = random.random(len(site)) < 0.7
@@ -156,7 +157,8 @@ def measure(
         "% drifted, held-out source images": 100 * at_home["drifted"],
         "check's error, held-out source images": abs(100 * at_home["expected_accuracy"] - held_out),
         "% flagged: other datasets": flagged(statistics, strangers),
-        "% flagged: black and white frames": flagged(statistics, frames),
+        "% flagged: black and white frames": flagged(statistics, frames[:2]),
+        "% flagged: noisy dark and bright frames": flagged(statistics, frames[2:]),
         "% flagged: held-out source images": flagged(partial, held.x),
         "% flagged: the site": flagged(statistics, site.x),
         "% flagged: the site's other images, after adapt": flagged(adapted, site.x[~is_seen]),
@@ -186,13 +188,18 @@ def main(out: Path, *places: Path) -> None:
     backbone = load_backbone(BACKBONE)
     datasets = {place.stem.removeprefix(f"{BACKBONE}-"): read(place, backbone) for place in places}
     frozen = Classifier(backbone, ["any"], SETTINGS, Head(backbone.n_features, 1)).eval()
-    frames = embed_images(frozen, [Image.new("RGB", (224, 224), c) for c in ("black", "white")]).x
+    random = np.random.default_rng(0)
+    # As a camera gives them: with a little noise, and not quite black or white.
+    noisy = [random.normal(level, 2, (224, 224, 3)).clip(0, 255) for level in (6, 249)]
+    pixels = [np.full((224, 224, 3), 0), np.full((224, 224, 3), 255), *noisy]
+    frames = embed_images(frozen, [frame.astype(np.uint8) for frame in pixels]).x
+    blanks = blank_features(frozen)
     records = {}
     for name, (features, names) in datasets.items():
         strangers = torch.cat([other.x for key, (other, _) in datasets.items() if key != name])
         sites = [features.domains == domain for domain in np.unique(features.domains)]
         records[name] = [
-            measure(features[~site], features[site], names, strangers, frames, seed)
+            measure(features[~site], features[site], names, strangers, frames, blanks, seed)
             for seed, site in enumerate(sites)
         ]
         write(records, out)

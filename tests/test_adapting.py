@@ -132,6 +132,14 @@ def test_one_in_twenty_is_unfamiliar_at_home_and_after_adapting_at_the_site(trai
     assert 0.01 < shares[0] < 0.1 and 0.01 < shares[1] < 0.1 and shares[2] > 0.9
 
 
+def test_a_blank_frame_among_real_features_is_unfamiliar_unless_training_has_many(trained):
+    blank = draw(0, seed=1).unit[:60].mean(0, keepdim=True)
+    plain, knowing = trained[1], replace(trained[1], blanks=F.normalize(blank))
+    assert plain.unfamiliarity(blank) < 1 < knowing.unfamiliarity(blank)
+    many = replace(draw(0, (20,)), x=blank.expand(20, -1))
+    assert with_site(knowing, many + draw(0), torch.tensor(0)).unfamiliarity(blank) < 1
+
+
 @pytest.fixture(scope="module")
 def run(data, clip, tmp_path_factory):
     given = {"backbone": clip, "batch_size": 4, "n_prompts": 2, "test_domain": "sketch"}

@@ -28,6 +28,7 @@ from domainbed_csvpt import add_prompts, fit, load
 from domainbed_csvpt.backbones.block import Block
 from domainbed_csvpt.errors import InputError
 from domainbed_csvpt.model.encoder import Encoder
+from domainbed_csvpt.runs import saving
 from domainbed_csvpt.runs.records import select
 from domainbed_csvpt.sweep.execution import run_job
 
@@ -82,9 +83,11 @@ def test_the_early_blocks_see_each_image_once_for_all_jobs(
     forward, calls = Block.forward, []
     given = small | {"algorithm": "CSVPTFast", "prompt_layers": 1, "steps": 4}
     fit(data, tmp_path / "a", test_domain="art", **given)
+    monkeypatch.setattr(saving, "blank_features", lambda model: torch.eye(3, 24))
     monkeypatch.setattr(Block, "forward", lambda b, *a: calls.append(b) or forward(b, *a))
     fit(data, tmp_path / "b", test_domain="photo", seed=1, lr=0.01, **given)
-    assert sum(first_block) == 120 and len({b.norm1.weight.data_ptr() for b in calls}) == 1
+    # One block of the trained model, and one of the stored model that gives the statistics.
+    assert sum(first_block) == 120 and len(set(calls)) == 2
     stored = sum(file.stat().st_size for file in (tmp_path / "cache").glob("csvpt-rows-*"))
     assert stored == 120 * (36 + 2 * 17 * 32)
 

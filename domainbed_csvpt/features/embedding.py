@@ -168,6 +168,14 @@ def embed(
     return Embedder(source, settings).embed(domains, images)
 
 
+@torch.no_grad()
+def blank_features(model: Classifier) -> Tensor:
+    """Return the model's unit features of a black, a grey and a white frame."""
+    frames = torch.tensor([0, 0.5, 1]).view(3, 1, 1, 1).expand(3, 3, *[model.image_size] * 2)
+    x = model.features(normalise(frames.to(next(model.parameters()).device)))
+    return torch.nn.functional.normalize(x.float().cpu(), dim=1)
+
+
 def group_numbers(domains: Sequence[Domain], features: FeatureSet) -> Indices:
     """Return a number for each embedded image, shared by the images of a group and by copies."""
     images = zip(features.domains, features.paths, strict=True)

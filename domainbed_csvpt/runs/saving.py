@@ -4,7 +4,7 @@ import hashlib
 import json
 import shutil
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ..data.reading import list_data
 from ..errors import InputError
+from ..features.embedding import Embedder, blank_features
 from ..features.statistics import Statistics
 from ..files import write_json, write_whole
 from ..model.classifier import Classifier
@@ -24,6 +25,7 @@ from .promises import ADAPT
 from .sites import adapt_model, check_images, embed_images
 
 STATISTICS = "statistics.safetensors"
+_blanks: dict[str, Tensor] = {}  # by feature function, because `auto` writes many heads for one
 _HOW_TO_GET = (
     "run its csvpt fit command again, which only adds that file, or train a model on labelled "
     "images with csvpt auto"
@@ -97,6 +99,10 @@ def write_model(
 
 
 def write_statistics(folder: Path, model: Classifier, statistics: Statistics) -> None:
+    if statistics.blanks is None:
+        if (function := Embedder(model).function) not in _blanks:
+            _blanks[function] = blank_features(model)
+        statistics = replace(statistics, blanks=_blanks[function])
     tensors = statistics.tensors()
     write_whole(folder / STATISTICS, save(tensors, {"csvpt_sha256": _checksum(tensors, model)}))
 
