@@ -101,6 +101,17 @@ def test_a_sweep_notices_changed_data(what, sweep, csvpt, folder, tmp_path):
     assert "All 1 jobs" in csvpt("resume", tmp_path / "out").out
 
 
+def test_a_federated_sweep_notices_replaced_images(csvpt, folder, clip, tmp_path, in_process):
+    (tmp_path / "s.toml").write_text(
+        'kind = "federated"\ndatasets = ["Mine"]\nalgorithms = ["ZeroShot"]\nrounds = 1\n'
+        f'test_domains = ["art"]\n[folders]\nMine = "{folder}"\n[hparams]\nbackbone = "{clip}"\n'
+    )
+    csvpt(*(command := ("sweep", tmp_path / "s.toml", "--out", tmp_path / "out")))
+    swap_two_images(folder)
+    for again in (command, ("resume", tmp_path / "out")):
+        assert "the images have changed" in csvpt(*again, status=2).err
+
+
 @needs_domainbed
 def test_a_paused_job_does_not_resume_on_replaced_images(folder, small, tmp_path):
     job, _ = make_job(tmp_path / "job", folder, "LinearProbe", small, checkpoint_freq=1)
@@ -210,6 +221,8 @@ def test_only_code_that_the_method_runs_counts_as_an_edit(edit, tmp_path, monkey
     assert digest(EXAMPLE, "SCALE = 2") != first != digest(EDITED)
     uses = EXAMPLE.replace(".relu()", ".relu() * Other.factor") + other
     assert digest(uses) != digest(uses.replace("factor = 1", "factor = 2"))
+    Path("my_script.py").write_text("raise SystemExit")  # it is read, and never run
+    assert digest(EXAMPLE + "\nif __name__ == '__main__':\n    from my_script import main")
     assert method_identity("CSVPT") == method_identity("ERM") == {}
 
 

@@ -39,6 +39,7 @@ def benchmarks(tmp_path_factory):
     for benchmark in BENCHMARKS.values():
         draw_dataset(folder / benchmark.folder, per_class=7, domains=benchmark.sizes)
     draw_dataset(folder / "RSSCN7", per_class=7, domains=["scale1", "scale2", "scale3", "scale4"])
+    draw_dataset(folder / "Blood", per_class=7, domains=["A", "B", "C", "JTSC"])
     return folder
 
 
@@ -65,7 +66,7 @@ def plan(clip, file=ROOT / "sweeps/table-1.toml", **changes):
 def test_a_file_states_its_command_job_count_and_published_scores(file, clip, benchmarks, tmp_path):
     text = file.read_text()
     assert f"csvpt sweep sweeps/{file.name} --data-dir DATA" in text and "# Published" in text
-    own = {"folders.RSSCN7": str(benchmarks / "RSSCN7")}
+    own = {f"folders.{name}": str(benchmarks / name) for name in ("RSSCN7", "Blood")}
     own["folders.Office31"] = str(draw_dataset(tmp_path, 1, domains="adw"))
     folders = {job.folder for job in plan(clip, file, **own)}
     assert len(folders) == int(re.search(r"^# (\d+) job", text, re.M)[1])
@@ -82,10 +83,13 @@ def test_a_file_runs_end_to_end_at_a_tiny_size(file, sweep, csvpt, benchmarks, t
     content = read_sweep_file(file, {})
     tiny = {"image_size": 16, "batch_size": 2, "steps": 2, "n_hparams": 1, "n_trials": 1}
     fewer = {"datasets": content.datasets[0], "test_domains": "P"}
-    if content.datasets == ["RSSCN7"]:
-        fewer |= {"folders.RSSCN7": benchmarks / "RSSCN7", "test_domains": "scale4"}
+    if domain := {"RSSCN7": "scale4", "Blood": "JTSC"}.get(name := content.datasets[0]):
+        fewer |= {f"folders.{name}": benchmarks / name, "test_domains": domain}
     if "prompt_layers" in content.hparams:
         tiny |= {"prompt_layers": 2}
+    if len(list(content.points())) > 20:  # one algorithm is enough for a large grid
+        content = content.model_copy(update={"algorithms": content.algorithms[:1]})
+        tiny |= {"algorithms": content.algorithms[0]}
     if content.halving:
         tiny |= {"steps": 3, "checkpoint_freq": 1}
     if file.stem == "table-2":  # this one takes every dataset and domain
@@ -98,7 +102,8 @@ def test_a_file_runs_end_to_end_at_a_tiny_size(file, sweep, csvpt, benchmarks, t
     assert len(cells) == (22 if file.stem == "table-2" else len(content.algorithms) * points)
     assert not any(line["published"] for line in lines)
     figures = {path.name for path in (tmp_path / "report").glob("*.png")}
-    assert {name.partition("-")[2] for name in figures} == {f"{key}.png" for key in content.grid}
+    numeric = [key for key, values in content.grid.items() if not isinstance(values[0], str)]
+    assert {name.partition("-")[2] for name in figures} == {f"{key}.png" for key in numeric}
     assert len({Path(x["chosen"][0]["folder"]).parent for x in cells}) == points
 
 

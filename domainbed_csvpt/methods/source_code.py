@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache
+from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec, resolve_name
 from pathlib import Path
 from types import ModuleType
@@ -36,14 +37,14 @@ def syntax_trees(module: ModuleType) -> list[ast.Module]:
 
     The result is cached, since a later edit does not change the code that this process runs.
     """
-    trees, specs = [], [module.__spec__]
-    for spec in specs:  # the list grows
-        has_source = spec and spec.origin and spec.origin.endswith(".py")
-        trees.append(ast.parse(Path(str(spec.origin)).read_bytes() if spec and has_source else ""))
-        for name in _imported_names(trees[-1], spec and spec.parent):
-            with suppress(ImportError, ValueError):  # the name is not that of a module
-                if _is_users(name, module) and (found := find_spec(name)) not in [None, *specs]:
-                    specs.append(found)
+    trees, files = [], [(getattr(module, "__file__", None) or "", module.__package__)]
+    for file, package in files:  # the list grows
+        trees.append(ast.parse(Path(file).read_bytes() if file.endswith(".py") else ""))
+        for name in _imported_names(trees[-1], package):
+            with suppress(ImportError, ValueError, KeyError):  # it is not the name of a module
+                spec = _find_module(name)
+                if spec and _is_users(spec, module) and spec.origin not in dict(files):
+                    files.append((str(spec.origin), spec.parent))
     return trees
 
 
@@ -56,10 +57,16 @@ def _imported_names(tree: ast.Module, package: str | None) -> Iterator[str]:
             yield from (f"{parent}.{alias.name}" for alias in node.names)
 
 
-def _is_users(name: str, module: ModuleType) -> bool:
-    """Return whether `name` is in the same package as `module`, or is no installed library."""
-    top = name.partition(".")[0]
-    if top in _LIBRARIES or (spec := find_spec(top)) is None:
-        return False
-    place = Path(spec.origin or next(iter(spec.submodule_search_locations or ()), ""))
-    return top == module.__name__.partition(".")[0] or _LIBRARY_FOLDERS.isdisjoint(place.parts)
+def _find_module(name: str) -> ModuleSpec | None:
+    """Find a module without importing the packages that contain it, which could run any code."""
+    if "." not in name:
+        return None if name in _LIBRARIES else find_spec(name)
+    parent = _find_module(name.rpartition(".")[0])
+    return PathFinder.find_spec(name, parent.submodule_search_locations or []) if parent else None
+
+
+def _is_users(spec: ModuleSpec, module: ModuleType) -> bool:
+    """Return whether `spec` is a file in the package of `module`, or outside the libraries."""
+    same_package = spec.name.partition(".")[0] == module.__name__.partition(".")[0]
+    folders = Path(spec.origin or "").parts
+    return spec.has_location and (same_package or _LIBRARY_FOLDERS.isdisjoint(folders))
