@@ -26,7 +26,7 @@ from torchvision.transforms.functional import normalize
 
 from domainbed_csvpt.backbones import load_backbone, shared_backbone
 from domainbed_csvpt.errors import InputError
-from domainbed_csvpt.methods.miro import MIRO, regulariser, compared_blocks
+from domainbed_csvpt.methods.miro import MIRO, compared_blocks, regulariser
 
 CANNOT = {"ARM": "fourth channel", "URM": "own networks", "Fishr": "backpack"}
 if not torch.cuda.is_available():

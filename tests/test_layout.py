@@ -110,7 +110,7 @@ def test_no_modules_import_each_other_in_a_circle():
 
 def test_only_the_bridge_has_import_statements_for_domainbed():
     statement = re.compile(r"^ *(from|import) domainbed\b", re.M)
-    code = {m: ast.unparse(ast.parse(source)) for m, source in SOURCES.items()}  # strings on one line
+    code = {m: ast.unparse(ast.parse(source)) for m, source in SOURCES.items()}
     assert {module.split(".")[1] for module in code if statement.search(code[module])} == {"bridge"}
 
 

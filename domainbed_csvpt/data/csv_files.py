@@ -109,8 +109,8 @@ def _check_labels(path: Path, lines: Mapping[str, int]) -> None:
 
 def _headings(columns: Mapping[str, str]) -> dict[str, str]:
     """Return the heading of each role's column."""
-    if strays := [role for role in columns if role not in _ROLES]:
-        raise InputError(f"columns: {unknown('role', strays[0], _ROLES)}")
+    if wrong := [role for role in columns if role not in _ROLES]:
+        raise InputError(f"columns: {unknown('role', wrong[0], _ROLES)}")
     given = {role: _folded(name) for role, name in columns.items()}
     headings = {role: role for role in _ROLES if role in _ROLES[:2] or role not in given.values()}
     headings |= given

@@ -37,8 +37,8 @@ def split_domain(
 
 
 def check_test_domains(test_envs: Sequence[int], n_domains: int) -> None:
-    if strays := [i for i in test_envs if not 0 <= i < n_domains]:
-        raise InputError(f"test_envs has {strays}, but the domains are 0 to {n_domains - 1}")
+    if wrong := [i for i in test_envs if not 0 <= i < n_domains]:
+        raise InputError(f"test_envs has {wrong}, but the domains are 0 to {n_domains - 1}")
     if len(set(test_envs)) == n_domains:
         raise InputError("every domain is a test domain, so none is left to train on")
 

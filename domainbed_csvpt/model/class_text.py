@@ -71,8 +71,8 @@ def class_words(classes: Sequence[str], settings: WordSettings) -> list[str]:
     """Return the words for each class: those in the settings, or else those of its name."""
     names = [normalize("NFC", name) for name in classes]
     given = {normalize("NFC", name): words for name, words in settings.class_words.items()}
-    if strays := [name for name in given if name not in names]:
-        raise InputError(f"setting class_words: {unknown('class', strays[0], names)}")
+    if wrong := [name for name in given if name not in names]:
+        raise InputError(f"setting class_words: {unknown('class', wrong[0], names)}")
     words = [as_words(name) for name in names]
     # In `30_km` the number has a meaning. It is an index where all have one, from 0 or 01 on.
     rests = [match[1] for match in map(_MAYBE_INDEX.fullmatch, words) if match]

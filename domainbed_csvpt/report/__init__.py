@@ -1,1 +1,1 @@
-"""Any DomainBed sweep folder -> tables, paired differences and figures."""
+"""Makes tables, paired differences and figures from any DomainBed sweep folder."""

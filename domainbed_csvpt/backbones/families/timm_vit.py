@@ -38,8 +38,8 @@ class TimmViT(ViT):
             refuse(self.model, f"its blocks are {type(block).__name__}")
         if type(block.attn) not in self.attention_kinds:
             refuse(self.model, f"its attention is {type(block.attn).__name__}")
-        if strays := sorted(dict(block.attn.named_children()).keys() - _KNOWN_LAYERS):
-            refuse(self.model, f"its attention has a {strays[0]}")
+        if wrong := sorted(dict(block.attn.named_children()).keys() - _KNOWN_LAYERS):
+            refuse(self.model, f"its attention has a {wrong[0]}")
         rows = sum(len(getattr(*place)) for place in self.qkv_places(block))
         if rows != 3 * self.width:
             refuse(self.model, "its queries, keys and values are not each as wide as its tokens")
