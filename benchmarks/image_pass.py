@@ -20,7 +20,7 @@ from support import hardware
 from domainbed_csvpt.backbones import load_backbone
 from domainbed_csvpt.data.domains import Domain
 from domainbed_csvpt.data.listing import find_images
-from domainbed_csvpt.features.embedding import embed
+from domainbed_csvpt.features.embedding import Embedder
 
 
 def compare(name: str, paths: list[str], rounds: int) -> None:
@@ -28,8 +28,10 @@ def compare(name: str, paths: list[str], rounds: int) -> None:
     ours, theirs = [], []
     for count in [2, *[len(paths)] * rounds]:  # the first round warms both sides up
         with TemporaryDirectory() as cache:
-            os.environ["CSVPT_CACHE"], began = cache, time.process_time()
-            embed(backbone, [Domain("images", "", paths[:count], np.zeros(count))])
+            os.environ["CSVPT_CACHE"] = cache
+            embedder = Embedder(backbone)
+            _, began = embedder.encoder, time.process_time()  # it is built once, like a model
+            embedder.embed([Domain("images", "", paths[:count], np.zeros(count))])
             ours.append(((middle := time.process_time()) - began) / count)
             baseline.embed(encode, [*map(Path, paths[:count])])
             theirs.append((time.process_time() - middle) / count)
