@@ -92,7 +92,7 @@ def _check_for_method(
 ) -> None:
     method, args = find_method(hparams[ALGORITHM_KEY]), script_arguments("train")
     # A method that fits whole splits in our loop needs many minibatches in any other loop.
-    if method.default_steps and method.study is Method.study:
+    if method.default_steps and method.fit_before_training is Method.fit_before_training:
         dataset.N_STEPS = method.default_steps
     if args:
         method.check_for_stock_train(settings, args.steps or dataset.N_STEPS)

@@ -177,7 +177,7 @@ class Method(nn.Module):
     def skip_start(self) -> None:
         """Skip any special first steps, so that an ordinary step can be timed."""
 
-    def study(self, sources: Sources) -> None:
+    def fit_before_training(self, sources: Sources) -> None:
         """Fit to the whole splits before the first step. Stock `train` does not call this."""
 
     def features(self, x: Tensor) -> Tensor:

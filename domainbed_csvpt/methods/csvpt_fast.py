@@ -45,7 +45,7 @@ class CSVPTFast(CSVPT):
     def skip_start(self) -> None:
         self.has_started = True
 
-    def study(self, sources: Sources) -> None:
+    def fit_before_training(self, sources: Sources) -> None:
         self.probe.fit_splits(self.trained_model().head, self._unprompted, sources)
         self.mark_start()
 

@@ -43,7 +43,7 @@ class LogisticProbe(Method):
     def make_probe(self) -> Probe:
         return Probe(self.settings.class_balanced, self.settings.probe_strength)
 
-    def study(self, sources: Sources) -> None:
+    def fit_before_training(self, sources: Sources) -> None:
         self.probe.fit_splits(self.model.head, self.features, sources)
 
     @torch.no_grad()

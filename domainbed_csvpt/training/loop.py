@@ -57,7 +57,8 @@ class Loop:
             restore(algorithm, state["algorithm"], feed.device, lambda: next(self._updates(0)))
             restore_random(state["random"], feed.device)
         elif self.method:
-            self.method.study(self.schedule)
+            # A user's method may still override it under its earlier name.
+            getattr(self.method, "study", self.method.fit_before_training)(self.schedule)
 
     @property
     def next_step(self) -> int:
