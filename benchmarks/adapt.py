@@ -18,6 +18,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from tabulate import tabulate
+from torch import Tensor
 
 from domainbed_csvpt.automl.estimate import top1_temperature
 from domainbed_csvpt.automl.heads import (
@@ -29,7 +30,7 @@ from domainbed_csvpt.automl.heads import (
     folds_of,
     joined,
 )
-from domainbed_csvpt.backbones import load_backbone
+from domainbed_csvpt.backbones import Backbone, load_backbone
 from domainbed_csvpt.data.reading import list_data
 from domainbed_csvpt.features.adapting import UNLABELLED, adapt, with_site
 from domainbed_csvpt.features.checking import check
@@ -50,7 +51,7 @@ SETTINGS = TextSettings(backbone=BACKBONE)
 GAINS = ("no labels", "two classes", "one class at 80%", "5 labels", "5 labels and the rest")
 
 
-def read(place: Path, backbone) -> tuple[FeatureSet, Head]:
+def read(place: Path, backbone: Backbone) -> tuple[FeatureSet, Head]:
     """Return a dataset's features and its zero-shot head."""
     if place.suffix == ".npz":
         saved = np.load(place)
@@ -85,19 +86,25 @@ def hits(head: Head, features: FeatureSet) -> np.ndarray:
 
 def balanced(head: Head, features: FeatureSet) -> float:
     right = hits(head, features)
-    return float(np.mean([right[features.labels == k].mean() for k in set(features.labels)]))
+    return float(np.mean([right[features.labels == k].mean() for k in set(features.y.tolist())]))
 
 
 def hidden(features: FeatureSet) -> FeatureSet:
     return replace(features, labels=np.full(len(features), UNLABELLED))
 
 
-def flagged(statistics: Statistics, x: torch.Tensor) -> float:
+def flagged(statistics: Statistics, x: Tensor) -> float:
     return 100 * float((statistics.unfamiliarity(x) > 1).float().mean())
 
 
 def measure(
-    sources: FeatureSet, site: FeatureSet, names: Head, strangers, frames, blanks, seed: int
+    sources: FeatureSet,
+    site: FeatureSet,
+    names: Head,
+    strangers: Tensor,
+    frames: Tensor,
+    blanks: Tensor,
+    seed: int,
 ) -> dict:
     """Return each figure at one hidden domain, as the mean over the draws."""
     random, found, n_classes = np.random.default_rng(seed), defaultdict(list), names.out_features
@@ -120,7 +127,7 @@ def measure(
     record("no labels", hidden(site), site)
     for number in range(DRAWS):
         shuffled = site[random.permutation(len(site))]
-        y, (first, second, *_) = shuffled.labels, random.permutation(n_classes)
+        y, (first, second, *_) = shuffled.y.numpy(), random.permutation(n_classes)
         two = shuffled[np.isin(y, [first, second])]
         record("two classes", hidden(two), two)
         most = shuffled[(y == first) | (np.cumsum(y != first) <= (y == first).sum() // 4)]
@@ -144,7 +151,7 @@ def measure(
     held_out = hits(partial_head := heads_of(sources[~is_held], names)[AVERAGE], held).mean()
     at_home = check(partial, held, partial_head(held.x))
     is_seen = random.random(len(site)) < 0.7
-    adapted = with_site(statistics, hidden(site[is_seen]), head(site.x[is_seen]).argmax(1))
+    adapted = with_site(statistics, hidden(site[is_seen]), head(site[is_seen].x).argmax(1))
     figures = found | {
         "accuracy": truth,
         "check's estimate": 100 * findings["expected_accuracy"],
@@ -161,7 +168,7 @@ def measure(
         "% flagged: noisy dark and bright frames": flagged(statistics, frames[2:]),
         "% flagged: held-out source images": flagged(partial, held.x),
         "% flagged: the site": flagged(statistics, site.x),
-        "% flagged: the site's other images, after adapt": flagged(adapted, site.x[~is_seen]),
+        "% flagged: the site's other images, after adapt": flagged(adapted, site[~is_seen].x),
     }
     return {name: round(float(np.mean(values)), 2) for name, values in figures.items()}
 

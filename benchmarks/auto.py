@@ -44,8 +44,8 @@ def run_auto(folder: Path, domain: Path, minutes: float, scored: int) -> dict[st
     seconds, memory = measure(command, folder / "auto.txt", CSVPT_CACHE=cache)
     found = json.loads((run / "auto.json").read_text())
     list_scored(domain, scored, folder / "scored.csv")
-    command = *CSVPT, "evaluate", run, folder / "scored.csv", "--json"
-    measure(command, log := folder / "evaluate.txt", CSVPT_CACHE=cache)
+    scoring = *CSVPT, "evaluate", run, folder / "scored.csv", "--json"
+    measure(scoring, log := folder / "evaluate.txt", CSVPT_CACHE=cache)
     scores = json.loads([line for line in log.read_text().splitlines() if line[:1] == "{"][-1])
     row = {key: found[key] for key in ("recipe", "backbone", "images_used", "expected_range")}
     row |= {"hardware": hardware(), "seconds": seconds, "peak_gb": memory}

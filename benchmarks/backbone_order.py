@@ -31,7 +31,7 @@ def sample(data: Path, count: int) -> list[tuple[Path, int]]:
     """Return `count` files of each class and source domain, each with its rank among them."""
     random = np.random.default_rng(0)
     folders = [f for domain in sorted(data.iterdir())[:-1] for f in sorted(domain.iterdir())]
-    shuffled = [random.permutation(sorted(folder.iterdir())) for folder in folders]
+    shuffled = [random.permutation(np.array(sorted(folder.iterdir()))) for folder in folders]
     return [(path, rank) for paths in shuffled for rank, path in enumerate(paths[:count])]
 
 

@@ -31,7 +31,7 @@ def compare(name: str, paths: list[str], rounds: int) -> None:
             os.environ["CSVPT_CACHE"] = cache
             embedder = Embedder(backbone)
             _, began = embedder.encoder, time.process_time()  # it is built once, like a model
-            embedder.embed([Domain("images", "", paths[:count], np.zeros(count))])
+            embedder.embed([Domain("images", "", paths[:count], np.zeros(count, np.int64))])
             ours.append(((middle := time.process_time()) - began) / count)
             baseline.embed(encode, [*map(Path, paths[:count])])
             theirs.append((time.process_time() - middle) / count)

@@ -43,7 +43,7 @@ def with_open_clip() -> Callable[[list[str]], Any]:
 def onnx_logits(session: Any, paths: list[str]) -> Any:
     bilinear = Image.Resampling.BILINEAR
     images = [Image.open(path).convert("RGB").resize((224, 224), bilinear) for path in paths]
-    pixels = np.stack(images).transpose(0, 3, 1, 2).astype(np.float32) / 255
+    pixels = np.array(images).transpose(0, 3, 1, 2).astype(np.float32) / 255
     return session.run(["logits"], {"images": pixels})
 
 

@@ -65,7 +65,8 @@ class Embedder:
             self._model, self.device = source, next(source.parameters()).device
             if type(source) not in (Classifier, TunedClassifier):
                 cache = replace(cache, limit=0)  # a user's code can change at any time
-            source, settings, function = source._backbone, source._settings, _trained_parts(source)
+            settings, function = source._settings, _trained_parts(source)
+            source = source._backbone
         settings = settings or Settings()
         precision = resolve_precision(settings.precision, self.device)
         self._settings = Settings(reference=settings.reference).changed(

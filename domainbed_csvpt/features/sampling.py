@@ -43,8 +43,9 @@ def held_out_masks(features: FeatureSet) -> list[NDArray[np.bool_]]:
 
 def splits(features: FeatureSet) -> Iterator[tuple[FeatureSet, FeatureSet]]:
     """Yield each fold's training images, and its held-out images of the same classes."""
+    labels = features.y.numpy()
     for mask in held_out_masks(features):
-        yield features[~mask], features[mask & np.isin(features.y, features.y[~mask])]
+        yield features[~mask], features[mask & np.isin(labels, labels[~mask])]
 
 
 def occurrences(values: Indices) -> Indices:

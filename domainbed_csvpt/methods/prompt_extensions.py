@@ -4,7 +4,7 @@ They are a cosine head, a gate on the prompts, low-rank updates, and cached augm
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from pydantic import Field, model_validator
@@ -47,7 +47,7 @@ class ExtensionSettings(PromptShape, HeadSettings, AveragingSettings):
 
 
 class WithExtensions(WithAveraging):
-    federated = visual_rounds.STEPS
+    federated: ClassVar[Any] = visual_rounds.STEPS
 
     def __init__(self, backbone: Backbone, classes: Sequence[str], settings: Any) -> None:
         super().__init__(backbone, classes, settings)

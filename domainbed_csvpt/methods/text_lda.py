@@ -30,7 +30,7 @@ class _Discriminant(Probe):
         domains = sorted({domain for *_, domain in gathered})
         self._solve(head, [joined([i[:2] for i in gathered if i[2] == d]) for d in domains])
 
-    def _solve(self, head: Any, training: Minibatches, *_: Any) -> float:  # type: ignore[override]
+    def _solve(self, head: Any, training: Minibatches, *_: Any) -> float:
         x, y = (part.cpu() for part in joined(training))
         domains = np.repeat(range(len(training)), [len(labels) for _, labels in training])
         text = self._text()[0] if self._text else None

@@ -80,7 +80,7 @@ def adapt_model(
     else:
         new = model.with_head(found.head, classes)
         statistics = replace(statistics, calibrated=True)
-    logits, is_unlabelled = logits_of(new, site), site.labels == UNLABELLED
+    logits, is_unlabelled = logits_of(new, site), site.y.numpy() == UNLABELLED
     new._statistics = with_site(statistics, site, logits.argmax(1))
     estimate = {}
     if is_unlabelled.sum() >= _FEWEST_IMAGES:

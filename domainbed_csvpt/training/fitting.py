@@ -98,7 +98,7 @@ def fit_folder(
         n_sources = len(data.domains) - len(data.tests)
         method = kind.for_new_run(backbone, data.classes, settings, n_sources)
         loop = Loop(method, feed, plan, run, header)
-        shown = {"desc": algorithm, "unit": "step", "delay": 0, "leave": True}
+        shown: dict[str, Any] = {"desc": algorithm, "unit": "step", "delay": 0, "leave": True}
         with progress_bar(total=plan.steps, initial=loop.next_step, **shown) as bar:
             loop.train(
                 on_step=lambda _: bar.update(),
