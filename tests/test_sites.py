@@ -9,7 +9,7 @@ import submitit
 
 from domainbed_csvpt.errors import InputError, RunError
 from domainbed_csvpt.sweep.engines import on_ray, on_slurm, slurm_settings
-from domainbed_csvpt.sweep.engines.base import Outcome, Task
+from domainbed_csvpt.sweep.engines.base import JobCall, JobResult
 
 # It takes arrays of up to 4 jobs, and 6 jobs in all.
 SBATCH = """#!/bin/sh
@@ -75,7 +75,7 @@ def test_a_time_in_any_of_sbatchs_forms_becomes_minutes(site):
     ("given", "waves"), [({}, [6, 6, 1]), ({"array_parallelism": 2}, [4, 4, 4, 1])]
 )
 def test_jobs_are_submitted_as_the_site_has_room(given, waves, site, tmp_path):
-    tasks = [Task(str(tmp_path / str(number)), False) for number in range(13)]
+    tasks = [JobCall(str(tmp_path / str(number)), False) for number in range(13)]
     submitter, found = on_slurm._Submitter(submitit, site(**given), tasks), []
     while submitter.waiting:
         submitter.submit()
@@ -103,11 +103,11 @@ def test_ray_follows_a_cluster_that_grows_and_reuses_no_gpu_worker(given, monkey
         return pending, []
 
     ray = SimpleNamespace(
-        remote=remote, nodes=lambda: nodes, wait=wait, get=lambda t: Outcome(t.folder, "done")
+        remote=remote, nodes=lambda: nodes, wait=wait, get=lambda t: JobResult(t.folder, "done")
     )
     monkeypatch.setenv("CSVPT_RAY", json.dumps(given) if given else "")
     done = [
-        o for batch in on_ray._run(ray, [Task(str(n), False) for n in range(30)]) for o in batch
+        o for batch in on_ray._run(ray, [JobCall(str(n), False) for n in range(30)]) for o in batch
     ]
     assert len(done) == 30
     assert asked[0] == ((1, given) if given else (0, {"num_cpus": 1}))
