@@ -35,7 +35,10 @@ def test_the_installed_command_gives_help_without_importing_torch():
     assert "predict" in result.stdout and "typer" in result.stderr and "torch" not in result.stderr
 
 
-def test_fit_puts_progress_on_stderr_and_results_on_stdout(csvpt, data, clip, tmp_path):
+def test_fit_puts_progress_on_stderr_and_results_on_stdout(
+    csvpt, data, clip, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("domainbed_csvpt.display._LOG_SECONDS", 0)  # a log gets a bar a minute
     result = csvpt(
         *("fit", data, "--out", tmp_path, "--test-domain", "sketch", "--algorithm", "VPT"),
         *("--steps", 3, "--set", f"backbone={clip}", "--set", "lr=1e-2"),
