@@ -227,7 +227,7 @@ def edit_description(run, **changes):
         (lambda run: edit_description(run, classes=["a", "b"]), r"'head.bias': \[2\]"),
         (lambda run: edit_description(run, algorithm="VPT"), "but this VPT has"),
         (lambda run: (run / "model.json").write_text("{"), "model.json is damaged"),
-        (lambda run: (run / "model.json").unlink(), "no finished run"),
+        (lambda run: (run / "model.json").unlink(), "not a finished run"),
         (lambda run: os.truncate(run / "model.safetensors", 50), "safetensors is missing or dam"),
         (lambda run: save_clip(run.parent / "clip", seed=1), "has other weights"),
     ],
