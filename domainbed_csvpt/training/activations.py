@@ -56,7 +56,7 @@ class Activations(Embedder):
         self.store.keeps_overflow = not block  # features are small enough to hold in memory
         self.shape = self.store.row.shape
         self._stored: set[tuple[int, int]] = set()  # pairs of a domain and a view
-        self._has_warned = False
+        self.has_warned = False  # that the cache has no room
 
     @property
     def size(self) -> int:
@@ -118,8 +118,8 @@ class Activations(Embedder):
                     bar.update(len(rows))
                     if self.block and self.store.is_full:
                         break
-        if cache.limit and (self.store.is_full or self.size > cache.limit) and not self._has_warned:
-            self._has_warned = True
+        if cache.limit and (self.store.is_full or self.size > cache.limit) and not self.has_warned:
+            self.has_warned = True
             notify(
                 f"the cache has no room for {self.size / 1e9:.3g} GB of activations, so the frozen "
                 "blocks run again for those that don't fit: raise CSVPT_CACHE_GB, or free the disk"

@@ -34,6 +34,7 @@ def add_statistics(run: Path, domains: Sequence[Domain], test_domains: Collectio
     images = np.sort(even_order(labels, domain_ids)[:SAMPLE_SIZE])
     stored = activations_for(kind, backbone, settings, sources, device)
     if stored and stored.block:  # the frozen blocks need not run again
+        stored.has_warned = True  # training has said so already if the cache has no room
         numbers = np.concatenate([np.arange(size) for size in sizes])
         items = [stored.item(domain_ids[i], numbers[i], 0) for i in images]
         batches = (torch.from_numpy(np.stack(rows)).to(device) for rows in stored.batches(items))
