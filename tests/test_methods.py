@@ -18,9 +18,9 @@ from torch.testing import assert_close
 from domainbed_csvpt import fit, load
 from domainbed_csvpt.backbones import load_backbone
 from domainbed_csvpt.config import EVAL_BATCH_SIZE, Settings
-from domainbed_csvpt.data.cache import ImageCache
+from domainbed_csvpt.data.decoding import open_image
 from domainbed_csvpt.data.folders import read_domains
-from domainbed_csvpt.data.images import normalise, to_floats
+from domainbed_csvpt.data.images import normalise, plain_pixels, to_floats
 from domainbed_csvpt.data.shapes import draw_shapes
 from domainbed_csvpt.hardware import resolve_precision
 from domainbed_csvpt.model.encoder import _should_compile
@@ -194,6 +194,6 @@ def test_a_probe_on_real_images_carries_over_to_an_unseen_domain(tmp_path):
 
 def tensors(folder, size):
     domains, _ = read_domains(folder)
-    rows = ImageCache.from_environment().open(domains, size)
-    pixels = torch.cat([torch.tensor(domain["plain"].copy()) for domain in rows])
+    images = [open_image(path) for domain in domains for path in domain.paths]
+    pixels = torch.stack([torch.tensor(plain_pixels(image, size)) for image in images])
     return normalise(to_floats(pixels)), torch.cat([torch.tensor(d.labels) for d in domains])

@@ -201,7 +201,7 @@ def test_export_merges_the_updates(csvpt, data, small, tmp_path):
     assert not any(".up" in x.name for x in onnx.load(tmp_path / "model.onnx").graph.initializer)
     x = torch.rand(5, 3, 32, 32)
     [logits] = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(
-        None, {"images": x.numpy()}
+        ["logits"], {"images": x.numpy()}
     )
     mean, std = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
     assert_close(torch.from_numpy(logits), model((x - mean) / std), atol=1e-4, rtol=1e-4)
