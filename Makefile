@@ -19,12 +19,16 @@ test: .venv/installed-for-tests
 	$(BIN)/pytest -q --numprocesses logical --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 # A new user's install: no extras, in an empty environment. The test extras hold libraries back.
+# It builds from a copy, so that it can run while `test` builds in this folder.
 test-plain:
-	rm -rf .venv-plain build
+	rm -rf .venv-plain
 	$(PYTHON) -m venv .venv-plain
-	.venv-plain/bin/pip install --quiet --no-compile .
+	mkdir .venv-plain/source
+	cp -R domainbed_csvpt domainbed_csvpt.pth domainbed_csvpt.start pyproject.toml setup.py \
+		MANIFEST.in README.md LICENSE .venv-plain/source
+	.venv-plain/bin/pip install --quiet --no-compile .venv-plain/source
 	.venv-plain/bin/python -I tests/plain_install.py
-	rm -rf .venv-plain build
+	rm -rf .venv-plain
 
 # The tests, on the lowest version of every library that pyproject.toml admits. It is no part of CI.
 test-lowest: .venv-lowest/installed
