@@ -28,7 +28,8 @@ class Candidate(NamedTuple):
     width: int = 768
 
 
-# In equal time, the first does best. The last reads no text, and is for when no other loads.
+# `results/auto` compares the first four in equal time. The last reads no text, and is for when
+# no other loads.
 BACKBONES = [
     *(Candidate(name, 16) for name in ("siglip2-b16", "siglip-b16")),
     *(Candidate("clip-b32", 32), Candidate("clip-b16", 16)),
