@@ -275,6 +275,18 @@ def test_pooled_selection_weighs_each_source_by_its_size(csvpt, lines, tmp_path)
     assert "pooled" not in csvpt("report", tmp_path).out.replace(str(tmp_path), "")
 
 
+def test_details_show_the_validation_accuracy_that_each_rule_compares(csvpt, tmp_path):
+    def accuracy(step, domain, split):
+        return step / 10 if domain else step / (100 if split == "in" else 20)
+
+    write_run(tmp_path, "VPT", [0], accuracy)
+    for rule, validation in {"training-domain": "90.0", "test-domain": "45.0"}.items():
+        shown = csvpt("report", tmp_path, "--selection", rule, "--details").out
+        [row] = re.findall(r"VPT +PACS +art_painting.*", shown)
+        assert row.split()[-3:] == ["9*", "9.0", validation]
+        assert "*: the folder holds no model" in shown
+
+
 def test_coop_has_its_published_figure_and_its_place(csvpt, lines, tmp_path):
     for name in ("VPT", "CoOp", "TextLDA", "ZeroShot"):
         write_row(tmp_path, name, 0.9, given=CLIP)

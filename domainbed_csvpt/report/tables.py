@@ -74,6 +74,7 @@ def result_tables(report: Report) -> Iterator[Table]:
 
 def choice_tables(report: Report) -> Iterator[Table]:
     header = ["algorithm", "dataset", "test domain", "settings", "model folder", "trial", "step"]
+    header += ["accuracy", "validation"]
     for rule in report.rules:
         rows = []
         for (row, own_rule, dataset, domain), score in report.scores.items():
@@ -92,13 +93,17 @@ def choice_tables(report: Report) -> Iterator[Table]:
                         str(choice.run.args["trial_seed"]),
                         f"{choice.step}{'' if stored_step(choice.run) == choice.step else '*'}",
                         f"{100 * choice.accuracy:.1f}",
+                        f"{100 * choice.validation:.1f}",
                     ]
                 )
-        notes = [f"Folders are in {report.sweep}."]
-        if any(row[-2].endswith("*") for row in rows):
+        notes = [
+            "Accuracy is on the test domain. Validation is the accuracy that the rule compares.",
+            f"Folders are in {report.sweep}.",
+        ]
+        if any(row[header.index("step")].endswith("*") for row in rows):
             notes.append("*: the folder holds no model of this step.")
         if rows:
-            yield Table(f"Chosen by {rule} selection", [*header, "accuracy"], rows, notes, names=5)
+            yield Table(f"Chosen by {rule} selection", header, rows, notes, names=5)
 
 
 def skipped_table(report: Report) -> Iterator[Table]:
