@@ -128,6 +128,29 @@ def test_a_stock_algorithm_resumes_as_if_unbroken(algorithm, tmp_path, monkeypat
     torch.testing.assert_close(*(model["model_dict"] for model in models), atol=0, rtol=0)
 
 
+@pytest.mark.parametrize("algorithm", ["CSVPT", "CSVPTPlus"])
+def test_a_job_resumes_between_checkpoints(algorithm, data, small, tmp_path, monkeypatch):
+    unbroken, broken = (
+        make_job(tmp_path / name, data, algorithm, small, steps=9, checkpoint_freq=6)[0]
+        for name in "ab"
+    )
+    finish(unbroken)
+    taken = []
+
+    def fail_twice(self, steps_done):
+        taken.append(steps_done)
+        if len(taken) in (3, 5):
+            raise RuntimeError("interrupted")
+
+    monkeypatch.setattr("domainbed_csvpt.training.loop._SECONDS_BETWEEN_SAVES", 0)
+    monkeypatch.setattr("domainbed_csvpt.sweep.progress.ProgressWriter.__call__", fail_twice)
+    assert [run_job(str(broken), False).state for _ in range(3)] == ["failed", "failed", "done"]
+    assert taken == list(range(1, 10))  # no step was taken twice
+    assert outcomes(broken) == outcomes(unbroken)
+    models = [torch.load(job / "model.pkl", weights_only=True) for job in (unbroken, broken)]
+    torch.testing.assert_close(*(model["model_dict"] for model in models), atol=0, rtol=0)
+
+
 def test_a_dataset_with_its_own_transform_keeps_it_and_is_still_seeded(data, small, tmp_path):
     class Inverted(datasets.PACS):
         def __init__(self, root, test_envs, hparams):

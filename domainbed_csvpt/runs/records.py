@@ -79,8 +79,10 @@ class History:
         self.run.write_checkpoint({"records": self.records, "best": self.best, **own, **state})
         self.run.write_records(self.records)
 
-    def resume(self, entries: Collection[str]) -> dict[str, Any] | None:
-        """Return the last saved `state`, if any. Raise unless it has exactly these entries."""
+    def resume(
+        self, entries: Collection[str], optional: Collection[str] = ()
+    ) -> dict[str, Any] | None:
+        """Return the last saved `state`, if any. Raise if it lacks an entry or has another."""
         if (state := self.run.read_checkpoint()) is None:
             return None
         if earlier := state.get("header") or next(reversed(state.get("records", ())), None):
@@ -88,7 +90,8 @@ class History:
         # Older checkpoints lack these two.
         self.predictions = state.pop("predictions", {})
         self._meter = Meter(state.pop("costs", None))
-        check_entries(state.keys() - {"format"}, {"records", "best", *entries}, CHECKPOINT)
+        found = state.keys() - {"format", *optional}
+        check_entries(found, {"records", "best", *entries}, CHECKPOINT)
         self.records, self.best = state["records"], state["best"]
         self.run.write_records(self.records)
         return state

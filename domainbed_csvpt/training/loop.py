@@ -2,9 +2,8 @@
 
 import copy
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from itertools import repeat
 from typing import Any
 
@@ -26,10 +25,34 @@ from .state import capture, capture_random, restore, restore_random
 
 # Reading a loss waits for an accelerator, so there it is read only this often.
 _STEPS_BETWEEN_CHECKS = 50
+# On a CPU, checkpoints can be hours apart. An interruption loses at most this much training.
+_SECONDS_BETWEEN_SAVES = 300
+
+
+@dataclass
+class _Unscored:
+    """Holds the steps since the last checkpoint: their number, time and returned values."""
+
+    steps: int = 0
+    seconds: float = 0.0
+    values: dict[str, list[Any]] = field(default_factory=dict)
+
+    def add(self, update: Mapping[str, Any]) -> None:
+        self.steps += 1
+        for name, value in update.items():
+            self.values.setdefault(name, []).append(value)
+
+    def means(self) -> dict[str, float]:
+        means = {name: _stack(series).mean().item() for name, series in self.values.items()}
+        return means | {"step_time": self.seconds / self.steps}
+
+    def as_plain_data(self) -> dict[str, Any]:
+        values = {name: _stack(series).flatten().tolist() for name, series in self.values.items()}
+        return vars(self) | {"values": values}
 
 
 class Loop:
-    """Trains `algorithm` in `run`, from the folder's last checkpoint if it has one.
+    """Trains `algorithm` in `run`, from the folder's saved state if it has one.
 
     `header` is the `args` and `hparams` of every record. The caller must have claimed `run`.
     `schedule` may replace DomainBed's way of sampling and scoring.
@@ -51,8 +74,9 @@ class Loop:
             if method.first_trained_block(method.backbone, method.settings):
                 self.plan = plan = replace(plan, augment_validation=False)  # so that it is stored
         self.feed, self.schedule = feed, schedule or Schedule(plan, feed)
-        self.history = History(run, header)
-        if state := self.history.resume(["data", "algorithm", "random"]):
+        self.history, self._unscored = History(run, header), _Unscored()
+        if state := self.history.resume(["data", "algorithm", "random"], optional=["unscored"]):
+            self._unscored = _Unscored(**state.get("unscored", {}))
             check_same_images(state["data"], feed.digest, run)
             restore(algorithm, state["algorithm"], feed.device, lambda: next(self._updates(0)))
             restore_random(state["random"], feed.device)
@@ -62,7 +86,8 @@ class Loop:
 
     @property
     def next_step(self) -> int:
-        return self.history.records[-1]["step"] + 1 if self.history.records else 0
+        scored = self.history.records[-1]["step"] + 1 if self.history.records else 0
+        return scored + self._unscored.steps
 
     def train(
         self,
@@ -92,27 +117,27 @@ class Loop:
     ) -> bool:
         if self.history.reason_to_stop():
             return True
-        values: dict[str, list[Any]] = defaultdict(list)
-        began = time.perf_counter()
+        saved = time.perf_counter()
         check_every = 1 if self.feed.device.type == "cpu" else _STEPS_BETWEEN_CHECKS
         for step, update in enumerate(self._updates(self.next_step), self.next_step):
-            for name, value in update.items():
-                values[name].append(value)
+            self._unscored.add(update)
             if step % check_every == 0 or self.plan.is_checkpoint(step):
-                for name, series in values.items():
+                for name, series in self._unscored.values.items():
                     check_finite(_stack(series[-check_every:]), f"by step {step}, the {name}")
-            if self.plan.is_checkpoint(step):
-                means = {name: _stack(series).mean().item() for name, series in values.items()}
-                means["step_time"] = (time.perf_counter() - began) / (step + 1 - self.next_step)
-                on_checkpoint(self._score(step, means))
+            seconds = time.perf_counter() - saved
+            if self.plan.is_checkpoint(step) or seconds >= _SECONDS_BETWEEN_SAVES:
+                self._unscored.seconds += seconds
+                if self.plan.is_checkpoint(step):
+                    on_checkpoint(self._score(step, self._unscored.means()))
+                    self._unscored = _Unscored()
                 self._save()
-                values.clear()
-                began = time.perf_counter()
+                saved = time.perf_counter()
             on_step(step + 1)
-            if not values and self.history.reason_to_stop():
-                break
-            if until is not None and until < self.next_step < self.plan.steps:
-                return False
+            if self.plan.is_checkpoint(step):
+                if self.history.reason_to_stop():
+                    break
+                if until is not None and until < self.next_step < self.plan.steps:
+                    return False
         return True
 
     def _updates(self, start: int) -> Iterator[Mapping[str, Any]]:
@@ -155,7 +180,8 @@ class Loop:
 
     def _save(self) -> None:
         states = {"algorithm": capture(self.algorithm), "random": capture_random(self.feed.device)}
-        self.history.save({"data": self.feed.digest, **states})
+        unscored = {"unscored": self._unscored.as_plain_data()} if self._unscored.steps else {}
+        self.history.save({"data": self.feed.digest, **states, **unscored})
 
 
 def _stack(series: list[Any]) -> Tensor:
