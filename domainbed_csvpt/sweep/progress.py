@@ -49,6 +49,8 @@ class Progress:
         if not left or time.monotonic() - self._shown > pause:
             self._shown = time.monotonic()
             self._bar.n = self._total - len(left) + _finished_fractions(left)
+            # A resumed job goes back to its checkpoint, which would make the time left negative.
+            self._bar.initial = min(self._bar.initial, self._bar.n)
             self._bar.refresh()
 
     def close(self) -> None:
