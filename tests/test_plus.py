@@ -79,7 +79,7 @@ def test_unfused_attention_in_bf16_has_the_references_gradients(algorithm, gate,
         return torch.autograd.grad(loss, [*model.parameters()])
 
     expected = gradients(reference=True, precision="fp32")
-    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: False)
+    monkeypatch.setattr("domainbed_csvpt.backbones.block.cpu_has", lambda feature: False)
     monkeypatch.delattr(Block, "_attend")
     for found, wanted in zip(gradients(precision="bf16"), expected, strict=True):
         assert (found - wanted).norm() < 0.1 * wanted.norm()
