@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The oldest open_clip that pyproject.toml admits. The newest is in .venv itself.
 OLDEST_OPEN_CLIP := 3.3.0
 
-.PHONY: demo test test-plain test-lowest
+.PHONY: demo test test-gpu test-plain test-lowest
 
 # The shell reads DATA from the environment, so any folder name is safe.
 override DATA := $(value DATA)
@@ -17,6 +17,12 @@ test: .venv/installed-for-tests
 	$(BIN)/mypy
 	PYTHONPATH=.venv/oldest $(BIN)/pytest -q tests/test_equations.py tests/test_backbones.py tests/test_text.py -k 'not siglip'
 	$(BIN)/pytest -q --numprocesses logical --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+
+# It installs nothing from the network. docs/development.md explains WHEELS, RECORD and SIMULATED.
+test-gpu: PYTHON := $(if $(filter file,$(origin PYTHON)),$(firstword $(wildcard $(BIN)/python) python3),$(PYTHON))
+test-gpu:
+	$(PYTHON) tests/gpu_suite.py $${WHEELS:+--wheels "$$WHEELS"} $${RECORD:+--record "$$RECORD"} \
+		$${SIMULATED:+--simulated}
 
 # A new user's install: no extras, in an empty environment. The test extras hold libraries back.
 # It builds from a copy, so that it can run while `test` builds in this folder.

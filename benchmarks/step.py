@@ -1,8 +1,9 @@
 """A training step and an evaluation batch of deep CSVPT on CLIP ViT-B/16, with random weights.
 
-python benchmarks/step.py SCRATCH [ROUNDS]
+python benchmarks/step.py SCRATCH [ROUNDS] [ARCHITECTURE]
 
-The paths take turns, and each figure is the median over the rounds.
+Gains are over what a user would write: hooks on the library's model, under autocast where the
+device has 16 bits. The paths take turns, and each figure is the median over the rounds.
 """
 
 import statistics
@@ -14,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from support import hardware, random_clip
+from support import TINY, hardware, random_clip
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -31,7 +32,8 @@ BATCH = 12 if DEVICE.type == "cpu" else 48
 REPEATS = 1 if DEVICE.type == "cpu" else 20
 LATE = "CSVPTFast on stored activations"
 PATHS: dict[str, dict[str, Any]] = {
-    "reference": {"reference": True, "precision": "fp32", "compile": False},
+    "hooks": {"reference": True, "compile": False},
+    "hooks in fp32": {"reference": True, "precision": "fp32", "compile": False},
     "fast": {"compile": False},
     "fast, compiled": {"compile": True},
 }
@@ -77,7 +79,7 @@ def needed_operations(backbone: Backbone, n_prompts: int) -> float:
 
 def fp32_errors(backbone: Backbone, x: Tensor, y: Tensor) -> str:
     results = []
-    for settings in (PATHS["reference"], {"precision": "fp32", "compile": False}):
+    for settings in (PATHS["hooks in fp32"], {"precision": "fp32", "compile": False}):
         method = build(backbone, settings)
         logits = method.predict(x)
         gradients = torch.autograd.grad(F.cross_entropy(logits, y), list(method.parameters()))
@@ -86,14 +88,15 @@ def fp32_errors(backbone: Backbone, x: Tensor, y: Tensor) -> str:
     return "outputs {:.0e}, gradients {:.0e}".format(*errors)
 
 
-def main(scratch: Path, rounds: int) -> None:
-    backbone = load_backbone(random_clip("ViT-B-16", scratch))
-    x = torch.randn(EVAL_BATCH_SIZE, 3, 224, 224, device=DEVICE)
+def main(scratch: Path, rounds: str = "5", architecture: str = "ViT-B-16") -> None:
+    backbone = load_backbone(random_clip(architecture, scratch))
+    x = torch.randn(EVAL_BATCH_SIZE, 3, *[backbone.image_size] * 2, device=DEVICE)
     y = torch.arange(BATCH, device=DEVICE) % 7
     print(hardware())
     print("largest fp32 difference from the reference:", fp32_errors(backbone, x[:2], y[:2]))
 
-    side, dtype = 4096 if DEVICE.type == "cpu" else 8192, DTYPES[resolve_precision("auto", DEVICE)]
+    side = 64 if architecture == TINY else 4096 if DEVICE.type == "cpu" else 8192
+    dtype = DTYPES[resolve_precision("auto", DEVICE)]
     matrix = torch.randn(side, side, device=DEVICE, dtype=dtype)
     work: dict[tuple[str, str], Callable[[], object]] = {("", "matmul"): lambda: matrix @ matrix}
     methods = {path: build(backbone, settings) for path, settings in PATHS.items()}
@@ -105,10 +108,10 @@ def main(scratch: Path, rounds: int) -> None:
     work[LATE, "train"] = partial(train, late, stored[:BATCH], y)
     work[LATE, "evaluate"] = partial(evaluate, late, stored)
     first = {key: seconds(call) * REPEATS for key, call in work.items()}
-    timings = [{key: seconds(call) for key, call in work.items()} for _ in range(rounds)]
+    timings = [{key: seconds(call) for key, call in work.items()} for _ in range(int(rounds))]
 
     def gain(path: str, task: str) -> str:
-        ratios = [timing["reference", task] / timing[path, task] for timing in timings]
+        ratios = [timing["hooks", task] / timing[path, task] for timing in timings]
         return f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
 
     median = {key: statistics.median(timing[key] for timing in timings) for key in work}
@@ -124,7 +127,8 @@ def main(scratch: Path, rounds: int) -> None:
             f"{gain(path, 'evaluate')}; "
             f"warm-up {first[path, 'train'] + first[path, 'evaluate']:.0f} s"
         )
+    print("The goals for a compiled step on a GPU are 2x, and 45% of the rate.")
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]) if sys.argv[2:] else 5)
+    main(Path(sys.argv[1]), *sys.argv[2:])

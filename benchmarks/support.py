@@ -25,11 +25,15 @@ from domainbed_csvpt.runs.records import select
 
 PACS_SIZES = {"art_painting": 2048, "cartoon": 2344, "photo": 1670, "sketch": 3929}
 PACS_SIDE = 227
+TINY = "tiny"  # an architecture that shows only that a benchmark runs
 
 
 def random_clip(architecture: str, folder: Path) -> str:
     """Write an open_clip folder of random weights, and give its backbone name."""
-    config = open_clip.get_model_config(f"{architecture}-quickgelu")
+    config = open_clip.get_model_config(f"{architecture}-quickgelu".replace(TINY, "ViT-B-16"))
+    if architecture == TINY:
+        config["vision_cfg"] |= {"image_size": 32, "layers": 2, "width": 64}
+        config["text_cfg"] |= {"layers": 1, "width": 16, "heads": 1}
     return save_random_clip(config, folder / architecture)
 
 
@@ -74,13 +78,13 @@ def measure(arguments: Sequence[object], log: Path, **variables: object) -> tupl
                 peak = max(peak, sum(member.memory_info().rss for member in family))
             time.sleep(0.25)
     if process.returncode:
-        sys.exit(f"the command failed: see {log}")
+        sys.exit(f"{log.read_text()[-3000:]}\nThe command failed. All of its output is in {log}")
     return time.perf_counter() - began, peak / 1e9
 
 
 def hardware() -> str:
     device = default_device()
-    name = torch.cuda.get_device_name() if device.type == "cuda" else device.type
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
     cpu = f"{usable_cores()} cores with {torch.backends.cpu.get_cpu_capability()}"
     precision = resolve_precision("auto", device)
     return f"device {name}, {cpu}, auto precision {precision}, torch {torch.__version__}"

@@ -80,6 +80,7 @@ class Settings(BaseModel):
     skip_unreadable: bool = False
     bit_depth: int | None = Field(default=None, ge=8, le=16)
     patience: int | None = Field(default=None, gt=0)
+    score_step_0: bool = True
 
     @field_validator("augmentations")
     @classmethod

@@ -1,21 +1,74 @@
-"""Finds the device, the precision and the memory use of this machine."""
+"""Chooses the device and the precision, and runs work on them."""
 
 import os
 import re
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import cache
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
+from .display import notify
+from .errors import InputError, describe, is_out_of_memory
 from .overrides import overridden
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+DEVICE_VARIABLE = "CSVPT_DEVICE"
+
+
+def asked_device() -> torch.device | None:
+    """Return the device that CSVPT_DEVICE names, if it is set. It may be another machine's."""
+    if not (name := os.environ.get(DEVICE_VARIABLE, "").strip().lower()):
+        return None
+    if not re.fullmatch(r"cpu|mps|cuda(:[1-9]?[0-9])?", name):
+        raise InputError(f"{DEVICE_VARIABLE} is {name!r}, but should be cpu, mps, cuda or cuda:N")
+    return torch.device(name)
+
+
+def chosen_device() -> torch.device:
+    """Return the device that was asked for, or else the best one. Nothing runs on it yet."""
+    accelerator = torch.accelerator.is_available() and torch.accelerator.current_accelerator()
+    device = asked_device() or accelerator or torch.device("cpu")
+    if device.type != "cpu" and not (accelerator and accelerator.type == device.type):
+        raise InputError(
+            f"{DEVICE_VARIABLE} is {device}, but torch {torch.__version__} finds no such device"
+        )
+    if device.index and device.index >= (count := torch.cuda.device_count()):
+        raise InputError(f"{DEVICE_VARIABLE} is {device}, but the last GPU is cuda:{count - 1}")
+    return device
+
+
+def chosen_devices() -> list[torch.device]:
+    """Return the devices that a sweep may use: every visible GPU, unless one was asked for."""
+    count = torch.cuda.device_count() if asked_device() in (None, torch.device("cuda")) else 0
+    return [torch.device("cuda", number) for number in range(count)] or [chosen_device()]
 
 
 def default_device() -> torch.device:
-    accelerator = torch.accelerator.is_available() and torch.accelerator.current_accelerator()
-    return accelerator or torch.device("cpu")
+    """Return the device to run on. Raise if the installed torch can't use it."""
+    device = chosen_device()
+    if device.index is not None:
+        torch.cuda.set_device(device)  # torch and DomainBed use the current GPU unless told
+    check_device(device)
+    return device
+
+
+@cache
+def check_device(device: torch.device) -> None:
+    """Run a few kernels, because torch can find a GPU and still have no code for it."""
+    try:
+        ones = torch.ones(8, 8, device=device)
+        (ones @ ones).softmax(0).sum().item()
+    except RuntimeError as error:
+        cause = "has no free memory"
+        if not is_out_of_memory(error):
+            cause = (
+                f"can't run torch {torch.__version__} ({describe(error)[:200]}): "
+                "install a build for this GPU from pytorch.org"
+            )
+        raise InputError(f"{device} {cause}. To use the CPU, set {DEVICE_VARIABLE}=cpu") from error
 
 
 def usable_cores() -> int:
@@ -23,11 +76,37 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def describe_device() -> str:
-    device = default_device()
+def describe_device(device: torch.device | None = None) -> str:
+    device = device or chosen_device()
     if device.type == "cuda":
-        return f"cuda: {torch.cuda.get_device_name()}"
+        return f"{device}: {torch.cuda.get_device_name(device)}"
     return f"cpu: {usable_cores()} cores" if device.type == "cpu" else device.type
+
+
+def announce_device(device: torch.device, precision: str) -> None:
+    notify(f"running on {describe_device(device)}, in {resolve_precision(precision, device)}")
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Seed torch on the CPU and on `device`, and restore the caller's random state afterwards."""
+    others = [] if device.type == "cpu" else [device]
+    with torch.random.fork_rng(others, device_type=device.type):
+        torch.default_generator.manual_seed(seed)
+        if others:
+            torch.get_device_module(device).manual_seed(seed)
+        yield
+
+
+def within_memory(score: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """Return `score(x)`. Without gradients, halve the batch for as long as memory runs out."""
+    try:
+        return score(x)
+    except (MemoryError, RuntimeError) as error:
+        if torch.is_grad_enabled() or len(x) < 2 or not is_out_of_memory(error):
+            raise
+    # This is outside `except`, because the error's traceback holds the failed pass's tensors.
+    return torch.cat([within_memory(score, half) for half in x.chunk(2)])
 
 
 def peak_memory_gb() -> float | None:
@@ -71,6 +150,8 @@ def without_tf32(device: torch.device) -> AbstractContextManager[object]:
     """Return a context in which cuDNN does not round fp32 convolutions to 10 bits."""
     if device.type != "cuda" or torch.compiler.is_compiling():
         return nullcontext()
+    if hasattr(torch.backends.cudnn, "conv"):  # the older flag raises once a program has set this
+        return overridden(torch.backends.cudnn.conv, "fp32_precision", "ieee")
     return overridden(torch.backends.cudnn, "allow_tf32", False)
 
 

@@ -97,3 +97,14 @@ def test_a_stock_job_goes_on_on_the_device(algorithm, data, small, tmp_path):
     assert run_job(str(job), False, 2).state == "paused"
     with plugged_in():
         assert run_job(str(job), False).state == "done", (job / "err.txt").read_text()
+
+
+def test_the_seed_reaches_the_device_and_csvpt_device_can_refuse_it(
+    data, small, tmp_path, monkeypatch, capsys
+):
+    with plugged_in() as device:
+        assert next(fit(data, tmp_path / "a", steps=1, seed=7, **small).parameters()).is_cuda
+        assert device.seed == 7 and "running on cuda: pretend, in fp32" in capsys.readouterr().err
+        monkeypatch.setenv("CSVPT_DEVICE", "cpu")
+        assert next(fit(data, tmp_path / "b", steps=1, seed=8, **small).parameters()).is_cpu
+        assert device.seed == 7 and "running on cpu" in capsys.readouterr().err

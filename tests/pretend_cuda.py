@@ -18,7 +18,7 @@ CUDA, CPU = torch.device("cuda", 0), torch.device("cpu")
 aten = torch.ops.aten
 _WAITS = {aten._local_scalar_dense, aten.nonzero, aten.bincount, aten._unique2, aten.equal}
 _TAKE_CPU_INDICES = {aten.index, aten.index_put_, aten.index_put, aten._index_put_impl_}
-state = SimpleNamespace(waits=0, making=False, on=False)
+state = SimpleNamespace(waits=0, making=False, on=False, seed=None, watched=None)
 
 
 def on_device(value):
@@ -117,6 +117,12 @@ class _Operators(TorchDispatchMode):
         return tree_map(_mark, result) if any(there) or (state.making and not tensors) else result
 
 
+def _watch_for_waits(mode):
+    before, state.watched = state.watched, state.waits if mode == "error" else None
+    if before not in (None, state.waits):
+        raise RuntimeError("called a synchronizing CUDA operation")
+
+
 def install():
     autocast, group = torch.autocast, torch.optim.Optimizer._group_tensors_by_device_and_dtype
 
@@ -137,9 +143,14 @@ def install():
         "is_bf16_supported": True, "get_device_capability": (8, 0), "get_device_name": "pretend",
         "is_current_stream_capturing": False, "max_memory_allocated": 0, "set_rng_state": None,
         "get_rng_state": torch.zeros(16, dtype=torch.uint8), "manual_seed_all": None,
+        "set_device": None, "synchronize": None,
     }  # fmt: skip
     for name, answer in answers.items():
         setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)
+    torch.accelerator.synchronize = torch.cuda.synchronize
+    torch.cuda.device_count = lambda: int(state.on)
+    torch.cuda.manual_seed = lambda seed: setattr(state, "seed", seed)
+    torch.cuda.set_sync_debug_mode = _watch_for_waits
     for name in ("_cuda_graph_capture_health_check", "_accelerator_graph_capture_health_check"):
         setattr(torch.optim.Optimizer, name, lambda _: None)
 
@@ -152,3 +163,12 @@ def plugged_in():
             yield state
     finally:
         state.on = False
+
+
+def plug_in_for_good():
+    """For the rehearsal of `make test-gpu`. Torch can't compile for this device."""
+    install()
+    torch.compile = lambda function, **_: function
+    state.on = True
+    _Functions().__enter__()
+    _Operators().__enter__()

@@ -121,7 +121,7 @@ def test_a_failed_sweep_exits_with_1_and_resumes_from_elsewhere_once_mended(data
 
 @pytest.mark.parametrize(
     ("visible", "count", "expected"),
-    [(None, 2, ["0", "1"]), ("3, GPU-ab,", 2, ["3", "GPU-ab"]), ("", 0, [""]), (None, 0, [None])],
+    [(None, 2, ["0", "1"]), ("3, GPU-ab,", 2, ["3", "GPU-ab"]), ("", 0, [""]), (None, 0, [""])],
 )
 def test_there_is_one_worker_for_each_visible_gpu(visible, count, expected, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: count)

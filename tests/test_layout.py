@@ -17,8 +17,8 @@ SOURCES = {
 }
 # A part imports only from its own row and the rows above.
 ORDER = [
-    {"__version__", "_startup", "checkout", "errors", "files", "hardware", "overrides"},
-    {"config", "plots", "display"},
+    {"__version__", "_startup", "checkout", "errors", "files", "overrides"},
+    {"config", "plots", "display", "hardware"},
     {"backbones", "toml_files", "templates"},
     {"data"},
     {"model"},

@@ -16,6 +16,7 @@ _DEFAULTS = {"class_balanced": True, "augmentations": ["crop"], "compile": False
 _REFUSED = {
     "total_steps": "it sets the steps by the minutes",
     "patience": "it holds no images out while it trains",
+    "score_step_0": "it has no checkpoints",
     "views": "it stores no activations",
 }
 

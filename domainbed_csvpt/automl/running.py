@@ -24,7 +24,7 @@ from ..display import notify
 from ..errors import InputError, naming_memory
 from ..features.embedding import Embedder, logits_of
 from ..files import write_json, write_whole
-from ..hardware import default_device
+from ..hardware import default_device, seeded
 from ..methods.base import Method
 from ..model.classifier import Classifier
 from ..runs.folder import AUTO, CARD, FORMAT, RunFolder, check_format
@@ -65,11 +65,11 @@ def auto(
     images: str | os.PathLike[str] | None = None,
     **settings: Any,
 ) -> Classifier:
-    """Train the best model that `minutes` allow, write the run folder `out`, and `load` it.
+    """Return the best model that `minutes` allow, and write it to the run folder `out`.
 
-    `data` is a folder or a CSV file. `columns` are a CSV file's own names, such as
-    {"label": "species"}, and `images` is the folder of its images. `classes` are names that need
-    no images. Called again with the same arguments, it resumes.
+    The model is on the device that trained it. `data` is a folder or a CSV file. `columns` are a
+    CSV file's own names, such as {"label": "species"}, and `images` is the folder of its images.
+    `classes` are names that need no images. Called again with the same arguments, it resumes.
     """
     if out is None or isinstance(classes, str):
         raise InputError('give a run folder, and classes as a list: out="run", classes=["a", "b"]')
@@ -80,18 +80,18 @@ def auto(
             source, Path(out), minutes, tests, seed, columns or {}, settings, classes, folder
         )
     )
-    return load(out)
+    return load(out).to(default_device())
 
 
 @naming_memory()
 def run_auto(options: AutoOptions) -> dict[str, Any]:
     """Return the content of `auto.json`."""
-    data, settings = list_images(options), options.settings(Method)
+    device, data, settings = default_device(), list_images(options), options.settings(Method)
     asked = {"minutes": options.minutes, "seed": options.seed, "test_envs": data.tests}
     asked |= {"groups": hashlib.sha256(group_mates(data.domains).tobytes()).hexdigest()[:16]}
     asked |= {FILES_KEY: listing_digest(data.domains), **options.given}
     asked |= {CLASSES_KEY: data.classes, DOMAINS_KEY: data.names}
-    with (run := RunFolder(options.out)).claimed():
+    with (run := RunFolder(options.out)).claimed(), seeded(options.seed, device):
         earlier = _earlier_attempt(run, json.loads(json.dumps(asked)), data, options)
         if run.is_done and "sample" not in earlier:
             return earlier

@@ -15,7 +15,7 @@ from ..features.embedding import Embedder, logits_of
 from ..features.heads import DEFAULT_STRENGTH, fit_text
 from ..features.sets import FeatureSet
 from ..features.statistics import Statistics
-from ..hardware import default_device
+from ..hardware import default_device, seeded
 from ..methods.base import Method
 from ..methods.csvpt_plus import CSVPTPlus
 from ..methods.registry import find_method
@@ -247,9 +247,8 @@ class Search:
         by_names, best = (self.tried[name]["balanced_accuracy"] for name in (NAMES, self.recipe))
         start = "text" if (by_names or 0) > best - 0.1 else "means"
         settings = self._settings(PROMPTS, head_start=start).with_steps(4 * prompts.FEWEST_STEPS)
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(self.options.seed)
-            return CSVPTPlus.for_new_run(self.backbone, self.classes, settings).to(default_device())
+        with seeded(self.options.seed, device := default_device()):
+            return CSVPTPlus.for_new_run(self.backbone, self.classes, settings).to(device)
 
     def _train(self, method: Method, stage: str, images: Indices, seconds: float) -> int:
         run = RunFolder(self.options.out / WORK / f"{len(self.features)} images, {stage}")

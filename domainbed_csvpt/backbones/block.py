@@ -92,6 +92,8 @@ class Block(nn.Module):
         return x + self.scale2(self.mlp(self.norm2(x)))
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        if k.device.type == "mps":  # some versions of torch compute it wrongly there otherwise
+            q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
         return self.inner_norm(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
 
     def attention(

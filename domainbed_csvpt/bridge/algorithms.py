@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..config import ALGORITHM_KEY, CHECKPOINT_FREQ, CLASSES_KEY
 from ..errors import InputError, naming_memory
+from ..hardware import within_memory
 from ..methods.base import Method, Minibatches
 from ..methods.registry import find_method, on_registered, origins, registered
 from ..methods.stored_model import STEPS_TO_CHECK, check_stored_model
@@ -53,7 +54,7 @@ class MethodAlgorithm(algorithms.Algorithm):
 
     @naming_memory()
     def predict(self, x: Tensor) -> Tensor:
-        logits = self.method.predict(x)
+        logits = within_memory(self.method.predict, x)
         check_finite(logits, "a prediction")  # the last step can diverge with a finite loss
         return logits
 

@@ -1,6 +1,7 @@
 """Wraps DomainBed's datasets, since they are the first to receive a run's final `hparams`."""
 
 import inspect
+import sys
 from collections.abc import Sequence
 from functools import wraps
 from pathlib import Path
@@ -23,7 +24,7 @@ from ..config import (
 )
 from ..data.splits import check_splits, check_test_domains
 from ..errors import InputError
-from ..hardware import usable_cores
+from ..hardware import announce_device, asked_device, default_device, usable_cores
 from ..methods.base import Method
 from ..methods.registry import find_method
 from ..runs.costs import write_costs
@@ -53,12 +54,22 @@ def _wrap(dataset_class: Any) -> None:
             stock_init(self, *args, **kwargs)
             return
         backbone, settings = resolve(hparams)
+        if script_arguments("train"):
+            announce_device(_device_of_stock_train(), settings.precision)
         stock_init(self, *args, **kwargs)
         _adapt(self, given["test_envs"], hparams)
         if ALGORITHM_KEY in hparams:
             _check_for_method(self, hparams, backbone, settings)
 
     dataset_class.__init__ = __init__
+
+
+def _device_of_stock_train() -> torch.device:
+    """Check the device that the running `train` script has chosen, or give it CSVPT_DEVICE."""
+    script = vars(sys.modules["__main__"])
+    if asked_device() or torch.cuda.is_available():
+        script["device"] = str(default_device())
+    return torch.device(script.get("device", "cpu"))
 
 
 def _adapt(dataset: Any, test_envs: Sequence[int], hparams: dict[str, Any]) -> None:
@@ -81,6 +92,10 @@ def _adapt(dataset: Any, test_envs: Sequence[int], hparams: dict[str, Any]) -> N
         if hparams.get("patience"):
             raise InputError(
                 "stock train can't end a run early: patience needs --command_launcher csvpt"
+            )
+        if not hparams.get("score_step_0", True):
+            raise InputError(
+                "stock train always scores step 0: score_step_0 needs --command_launcher csvpt"
             )
         write_costs(Path(args.output_dir), {})
         held_out = [int(len(domain) * args.holdout_fraction) for domain in domains]
@@ -111,7 +126,7 @@ def _use_stored_features(dataset: Any, backbone: Backbone, settings: Settings) -
     """Replace each domain's unaugmented images by their stored features."""
     envs = list(dataset)
     plain = [i for i, env in enumerate(envs) if is_stock_folder(env, backbone.image_size, False)]
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")  # as `train` chooses
+    device = _device_of_stock_train()
     features = Activations([domain_of(envs[i]) for i in plain], backbone, settings, device)
     for number, i in enumerate(plain):
         labels = torch.tensor([label for _, label in envs[i].samples])

@@ -23,6 +23,7 @@ from ..config import (
 from ..data.benchmarks import BENCHMARKS
 from ..data.splits import seed_hash
 from ..errors import InputError
+from ..hardware import describe_device
 from ..methods.plugins import HOW_TO_ADD
 from ..methods.registry import find_method, registered
 from ..runs.folder import STOCK_MODEL, Record, RunFolder
@@ -72,6 +73,7 @@ def _train(job: Job, run: RunFolder, until: int | None) -> bool:
     feed = feed_for(dataset, args["test_envs"], plan.data_augmentation, device, kinds)
     header = {"args": args | images_identity(dataset), "hparams": hparams}
     print(json.dumps(header, sort_keys=True))
+    print(f"running on {describe_device(device)}")
     # Our wrapper waits for the device at every step, as stock `train` needs; its method doesn't.
     loop = Loop(algorithm.method if ours else algorithm, feed, plan, run, header)
 

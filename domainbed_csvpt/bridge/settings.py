@@ -23,6 +23,7 @@ FINE_TUNING_KEYS = {
     "skip_unreadable",
     "bit_depth",
     "patience",
+    "score_step_0",
     "augmentations",
 }
 

@@ -15,7 +15,13 @@ from ..checkout import find_checkout
 from ..config import Settings
 from ..data.cache import ImageCache
 from ..errors import InputError, describe
-from ..hardware import default_device, describe_device, resolve_precision
+from ..hardware import (
+    check_device,
+    chosen_device,
+    chosen_devices,
+    describe_device,
+    resolve_precision,
+)
 
 # These run in a new Python process, as DomainBed's scripts do.
 _IS_HOOKED = "import domainbed_csvpt._startup as s; raise SystemExit(not s.installed())"
@@ -34,7 +40,7 @@ def check_setup(settings: Settings) -> None:
         "DomainBed": _domainbed,
         "weights": lambda: _weights(settings),
         "device": _device,
-        "precision": lambda: resolve_precision(settings.precision, default_device()),
+        "precision": lambda: resolve_precision(settings.precision, chosen_device()),
         "cache": _cache,
     }
     for name, check in checks.items():
@@ -78,17 +84,9 @@ def _weights(settings: Settings) -> str:
 
 
 def _device() -> str:
-    count = torch.cuda.device_count()
-    for device in [f"cuda:{number}" for number in range(count)] or [str(default_device())]:
-        try:  # torch can find a GPU and still have no kernels for it
-            ones = torch.ones(8, 8, device=device)
-            (ones @ ones).softmax(0).sum().item()
-        except RuntimeError as error:
-            raise InputError(
-                f"{device} can't run torch {torch.__version__} ({describe(error)[:200]}): "
-                "install a build for this GPU from pytorch.org"
-            ) from error
-    return describe_device() + (f", {count} of them" if count > 1 else "")
+    for device in (devices := chosen_devices()):
+        check_device(device)
+    return "; ".join(map(describe_device, devices))
 
 
 def _cache() -> str:

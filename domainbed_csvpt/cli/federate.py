@@ -32,6 +32,7 @@ def federate(
     Example: csvpt federate photos --out run --test-domain sketch --set n_clients=10
     """
     from ..federated.simulation import Simulation
+    from ..hardware import announce_device
     from ..methods.settings import typed
     from ..runs.folder import RunFolder
     from .summary import print_summary
@@ -48,6 +49,7 @@ def federate(
         images=images,
         **counts,
     )
+    announce_device(simulation.task.device, simulation.task.settings.precision)
     bar = progress_bar(desc=algorithm, total=rounds, unit="round", delay=0.1, leave=True)
     with run.claimed(), bar:
         simulation.train(run, lambda rounds_done: bar.update(rounds_done - bar.n))

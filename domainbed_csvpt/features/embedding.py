@@ -24,7 +24,7 @@ from ..data.splits import Indices
 from ..data.store import Rows, RowStore
 from ..display import progress_bar
 from ..errors import InputError, RunError
-from ..hardware import default_device, resolve_precision
+from ..hardware import default_device, resolve_precision, within_memory
 from ..model.classifier import Classifier, TunedClassifier
 from ..model.encoder import Encoder
 from .sets import FeatureSet
@@ -156,7 +156,9 @@ class Embedder:
         return to_floats(pixels.to(self.device))
 
     def _encode(self, x: Tensor) -> Tensor:
-        return (self.encoder(x, False) if self._model is None else self._model.features(x)).float()
+        if self._model is not None:
+            return self._model.features(x).float()
+        return within_memory(lambda part: self.encoder(part, False), x).float()
 
 
 def embed(

@@ -10,6 +10,7 @@ from ..data.domains import Domain
 from ..data.feeds import BatchRequest, Feed, ImageFeed, plain_requests
 from ..data.splits import Indices, seed_hash
 from ..features.sampling import balanced_weights
+from ..hardware import seeded
 from ..methods.rounds import FederatedTask, Tensors, Update
 from ..runs.predictions import Predictions
 from ..training.activations import with_activations
@@ -34,8 +35,7 @@ def train_client(
 ) -> ClientResult:
     """Train client `number` for one round on its `rows` of (domain, image)."""
     requests = list(_requests(task, feed, rows, (task.seed, round_, number)))
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed_hash(task.seed, round_, number))
+    with seeded(seed_hash(task.seed, round_, number), task.device):
         local = task.steps.client_step(task, shared, private, feed.batches(requests), round_)
     update = Update(local.tensors, len(rows), float(torch.stack(local.losses).mean()))
     domains = np.concatenate([np.full_like(part, d) for r in requests for d, part in r.parts])

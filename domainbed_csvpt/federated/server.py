@@ -6,11 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
-import torch
 
 from ..config import DOMAINS_KEY
 from ..display import notify
 from ..errors import RunError
+from ..hardware import seeded
 from ..methods.rounds import SERVER_ONLY, FederatedTask, Tensors, Update
 from ..runs.folder import Record, RunFolder
 from ..runs.predictions import Predictions
@@ -126,8 +126,7 @@ class Server:
 
 def first_state(task: FederatedTask) -> Tensors:
     """Return the server's initial tensors. Raise if the class names or text tower are unusable."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(task.seed)
+    with seeded(task.seed, task.device):
         vars(task).pop("method", None)  # build it again, so that its initial values are seeded
         state = task.steps.start(task)
     task.steps.stored(task, state)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from ..backbones import Backbone
 from ..config import Settings
 from ..errors import InputError
+from ..hardware import within_memory
 from .adapters import AttentionChanges
 from .encoder import Encoder
 from .heads import Head
@@ -65,7 +66,8 @@ class Classifier(nn.Module):
         self._encoder: Encoder | None = None
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.head(self.features(images))
+        """Return the logits on the images' device, which need not be the model's."""
+        return self._score(images)[1].to(images.device)
 
     def classify(
         self, images: Any, *, min_confidence: float = 0.0, reject_unfamiliar: bool = False
@@ -95,13 +97,13 @@ class Classifier(nn.Module):
         return self._require_origin().adapt(self, unlabelled, labelled, add_classes)
 
     def features(self, images: Tensor) -> Tensor:
-        """Return the backbone's image features, computed with the prompts."""
+        """Return the image features, computed with the prompts on the model's device."""
         if images.ndim != 4 or images.shape[1] != 3 or not images.is_floating_point():
             raise InputError(
                 "images must be floats of shape [batch, 3, height, width], "
                 f"not {images.dtype} of shape {list(images.shape)}"
             )
-        return self.encode(images)
+        return within_memory(self.encode, images.to(next(self.parameters()).device))
 
     def with_head(self, head: Head, classes: Sequence[str]) -> Self:
         """Return a copy of the model that has this head and these classes."""

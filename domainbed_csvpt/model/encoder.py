@@ -3,6 +3,7 @@
 import os
 import shutil
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -142,6 +143,8 @@ class Encoder:
         self._model.to(self.device)
         self._compiles = _should_compile(backbone, settings, self.device, self._first)
         self._must_compile = settings.compile is True
+        self._trained = [part for part in (prompts, changes) if part is not None]
+        self._has_compiled_backward = False
         self._compiled: Callable[[Encoder, Tensor], Tensor] | None = None
         self._compiled_shapes: dict[bool, torch.Size] = {}
 
@@ -157,7 +160,9 @@ class Encoder:
             mode = "reduce-overhead" if self.device.type == "cuda" else None  # CUDA graphs
             self._compiled = torch.compile(Encoder._encode, mode=mode, dynamic=False)
         try:
-            with without_tf32(self.device):
+            with without_tf32(self.device) if self.precision == "fp32" else nullcontext():
+                if training and not self._has_compiled_backward:
+                    self._compile_backward(self._compiled, images)
                 return self._compiled(self, images).clone()  # the next replay reuses the output
         except Exception as error:  # the compiler has no public exception type
             if is_out_of_memory(error):
@@ -169,6 +174,14 @@ class Encoder:
             notify(f"{cause}, so the run goes on uncompiled")
             self._compiles = False
             return features
+
+    def _compile_backward(self, compiled: Callable[["Encoder", Tensor], Tensor], x: Tensor) -> None:
+        """Compute a gradient and drop it. Torch compiles the backward pass only when it runs."""
+        trained = [p for part in self._trained for p in part.parameters() if p.requires_grad]
+        # CUDA graphs warm up in the first pass, and are recorded in the second.
+        for _ in range(2 if self.device.type == "cuda" else 1) if trained else ():
+            torch.autograd.grad(compiled(self, x).sum(), trained, allow_unused=True)
+        self._has_compiled_backward = True
 
     def _runs_compiled(self, x: Tensor, training: bool) -> bool:
         """Return whether to run compiled code. Torch allows only eight compiles of a function.

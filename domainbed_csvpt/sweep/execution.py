@@ -8,8 +8,8 @@ from subprocess import CalledProcessError
 from typing import Any
 
 from ..checkout import make_importable
-from ..errors import describe, import_extra
-from ..hardware import reset_peak_memory
+from ..errors import InputError, RunError, describe, import_extra
+from ..hardware import default_device, reset_peak_memory
 from ..runs.folder import Busy, RunFolder
 from .engines.base import JobResult
 from .jobs import Job
@@ -37,6 +37,7 @@ def run_job(folder: str, wait: bool, until: int | None = None) -> JobResult:
         with run.claimed(wait=wait):
             if not run.is_done:
                 job = Job.read(run.path)
+                default_device()  # it raises now if this machine's device can't be used
                 reset_peak_memory()
                 train = find_kind(job.kind).train
                 with job.in_directory():
@@ -52,7 +53,8 @@ def run_job(folder: str, wait: bool, until: int | None = None) -> JobResult:
             raise SystemExit(1) from error  # as submitit ends a job that will run again
         with suppress(OSError):  # the disk may be full
             (run.path / "err.txt").write_text(traceback.format_exc(), encoding="utf-8")
-        return JobResult(folder, "failed", describe(error))
+        crashed = not isinstance(error, InputError | RunError)
+        return JobResult(folder, "failed", describe(error), crashed)
     return JobResult(folder, "done")
 
 

@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 from ..data.feeds import Batch
 from ..errors import RunError
+from ..hardware import within_memory
 from ..runs.predictions import Predictions
 
 
@@ -15,7 +16,7 @@ from ..runs.predictions import Predictions
 def evaluate(predict: Callable[[Tensor], Tensor], batches: Iterable[Batch]) -> Iterator[Batch]:
     """Yield each batch's logits and labels. A single logit is that of the second of two classes."""
     for x, y in batches:
-        logits = predict(x)
+        logits = within_memory(predict, x)
         yield F.pad(logits, (1, 0)) if logits.shape[1] == 1 else logits, y
 
 

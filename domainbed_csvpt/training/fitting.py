@@ -6,7 +6,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 
 from ..backbones import load_backbone
@@ -14,7 +13,7 @@ from ..config import CHECKPOINT_FREQ, STEPS
 from ..data.feeds import ImageFeed
 from ..display import duration, notify, progress_bar
 from ..errors import InputError, naming_memory
-from ..hardware import default_device
+from ..hardware import announce_device, default_device, seeded
 from ..methods.base import Method
 from ..methods.registry import find_method
 from ..methods.settings import configure
@@ -43,7 +42,7 @@ def fit(
     images: str | os.PathLike[str] | None = None,
     **settings: Any,
 ) -> nn.Module:
-    """Train on `data`, write the run folder `out`, and `load` it.
+    """Train on `data`, write the run folder `out`, and return its model on the device.
 
     `data` is a folder, `<domain>/<class>/<images>`, or a CSV file of path, label and domain.
     `images` is the folder that such a file's paths start from, if that is not its own.
@@ -53,7 +52,7 @@ def fit(
     """
     counts = {"steps": steps, "checkpoint_freq": checkpoint_freq, "seed": seed}
     fit_folder(Path(data), Path(out), settings, test_domain, algorithm, False, images, **counts)
-    return load(out)
+    return load(out).to(default_device())
 
 
 @naming_memory()
@@ -68,7 +67,7 @@ def fit_folder(
     **counts: Any,
 ) -> RunFolder:
     """Train, and return the run folder. `counts` are steps, checkpoint_freq and seed."""
-    kind, run = find_method(algorithm), RunFolder(out)
+    kind, run, device = find_method(algorithm), RunFolder(out), default_device()
     if counts["steps"] is None:
         counts["steps"] = _default_steps(kind, run)
     settings = configure(kind, as_begun(algorithm, given, run))
@@ -82,19 +81,17 @@ def fit_folder(
     header = header_of(settings, backbone, data.classes, data.names, **args)
     plan = Plan.of(header["args"], header["hparams"], as_domainbed=False)
 
-    with run.claimed(), torch.random.fork_rng(devices=[]):
+    with run.claimed(), seeded(plan.seed, device):
         if is_finished(run, header):
             if not (out / STATISTICS).exists():  # an earlier release wrote none
                 add_statistics(out, data.domains, data.tests)
             return run
         for note in data.notes:
             notify(note)
-        if says_time and default_device().type == "cpu" and not run.has_checkpoint:
+        announce_device(device, settings.precision)
+        if says_time and device.type == "cpu" and not run.has_checkpoint:
             _say_how_long(seconds_to_fit(kind, backbone, settings, data, plan))
-        feed = ImageFeed(
-            data.domains, backbone.image_size, default_device(), settings.augmentations
-        )
-        torch.default_generator.manual_seed(plan.seed)
+        feed = ImageFeed(data.domains, backbone.image_size, device, settings.augmentations)
         n_sources = len(data.domains) - len(data.tests)
         method = kind.for_new_run(backbone, data.classes, settings, n_sources)
         loop = Loop(method, feed, plan, run, header)

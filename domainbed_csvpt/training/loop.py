@@ -75,7 +75,7 @@ class Loop:
                 self.plan = plan = replace(plan, augment_validation=False)  # so that it is stored
         self.feed, self.schedule = feed, schedule or Schedule(plan, feed)
         self.history, self._unscored = History(run, header), _Unscored()
-        if state := self.history.resume(["data", "algorithm", "random"], optional=["unscored"]):
+        if state := self.history.resume(["data", "algorithm", "random"], ["unscored", "header"]):
             self._unscored = _Unscored(**state.get("unscored", {}))
             check_same_images(state["data"], feed.digest, run)
             restore(algorithm, state["algorithm"], feed.device, lambda: next(self._updates(0)))
@@ -181,7 +181,8 @@ class Loop:
     def _save(self) -> None:
         states = {"algorithm": capture(self.algorithm), "random": capture_random(self.feed.device)}
         unscored = {"unscored": self._unscored.as_plain_data()} if self._unscored.steps else {}
-        self.history.save({"data": self.feed.digest, **states, **unscored})
+        header = {} if self.history.records else {"header": self.history.header}
+        self.history.save({"data": self.feed.digest, **states, **unscored, **header})
 
 
 def _stack(series: list[Any]) -> Tensor:

@@ -28,6 +28,7 @@ class Plan:
     data_augmentation: bool
     augment_validation: bool  # DomainBed augments the source domains' `out` splits too
     score_training_images: bool  # the source domains' `in` accuracy, which no selection reads
+    score_step_0: bool = True
     uda_holdout_fraction: float = 0.0
     adapts: bool = False  # the algorithm is given the test domains' unlabeled share
 
@@ -41,12 +42,14 @@ class Plan:
             **{key: hparams[key] for key in ("batch_size", "class_balanced", "data_augmentation")},
             augment_validation=as_domainbed,
             score_training_images=not as_domainbed,
+            score_step_0=hparams.get("score_step_0", True),
             uda_holdout_fraction=args.get("uda_holdout_fraction", 0.0),
             adapts=args["task"] == "domain_adaptation",
         )
 
     def is_checkpoint(self, step: int) -> bool:
-        return step % self.checkpoint_freq == 0 or step == self.steps - 1
+        is_due = step % self.checkpoint_freq == 0 and (step > 0 or self.score_step_0)
+        return is_due or step == self.steps - 1
 
 
 class Schedule:

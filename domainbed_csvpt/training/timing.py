@@ -90,7 +90,7 @@ def seconds_to_train(plan: Plan, sizes: Sequence[int], training: float, scoring:
     trained = plan.steps * plan.batch_size * (len(sizes) - len(plan.test_envs))
     whole = range(len(sizes)) if plan.score_training_images else plan.test_envs
     scored = sum(n if i in whole else int(n * plan.holdout_fraction) for i, n in enumerate(sizes))
-    checkpoints = 1 + math.ceil((plan.steps - 1) / plan.checkpoint_freq)
+    checkpoints = plan.is_checkpoint(0) + math.ceil((plan.steps - 1) / plan.checkpoint_freq)
     return trained * training + checkpoints * scored * scoring
 
 
@@ -103,7 +103,9 @@ def seconds_to_fit(
     stored = activations_for(ours[0], backbone, settings, data.domains, torch.device("cpu"))
     labels = torch.arange(_CPU_IMAGES)[None] % len(data.classes)
     with torch.random.fork_rng(devices=[]):
-        method = ours[0](backbone, data.classes, settings.changed(compile=False))
+        method = ours[0].for_new_run(
+            backbone, data.classes, settings.changed(compile=False, n_source_domains=None)
+        )
         rates = seconds_an_image(method, (3, *[backbone.image_size] * 2), stored, plan, labels)
     sizes = [len(domain.paths) for domain in data.domains]
     return seconds_to_store(stored) + seconds_to_train(plan, sizes, *rates)

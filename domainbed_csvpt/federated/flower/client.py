@@ -17,6 +17,7 @@ from ...data.reading import readable
 from ...data.splits import Split, check_splits, split_domain
 from ...display import notify
 from ...errors import InputError, describe
+from ...hardware import announce_device
 from ...methods.registry import find_method
 from ...methods.rounds import FederatedTask
 from ...methods.settings import configure
@@ -34,6 +35,7 @@ def report_status(message: Message, context: Context) -> Message:
     status = Status(name=str(context.node_config.get("name") or Path(folder).name))
     try:
         site = _Site(message, context)
+        announce_device(site.task.device, site.task.settings.precision)
         for note in site.notes:
             notify(note)
         if isinstance(feed := site.feed(), ActivationFeed):

@@ -11,14 +11,14 @@ from dataclasses import asdict
 from functools import partial
 from queue import SimpleQueue
 
-import torch
-
+from ...display import notify
 from ...errors import OUT_OF_MEMORY
+from ...hardware import DEVICE_VARIABLE, chosen_devices, describe_device
 from .base import POLL_SECONDS, Engine, JobCall, JobResult
 
 
 class _Worker:
-    """A process that runs one task after another. If it dies, the next task gets a new one."""
+    """A process that runs one task after another. It is replaced if it dies, or after a crash."""
 
     def __init__(self, environment: dict[str, str]) -> None:
         self._environment = environment
@@ -39,7 +39,9 @@ class _Worker:
         with suppress(BrokenPipeError):
             print(json.dumps(asdict(task)), file=process.stdin, flush=True)
         if answer := process.stdout.readline():
-            return JobResult(**json.loads(answer))
+            if (result := JobResult(**json.loads(answer))).crashed:
+                self.stop()  # after a CUDA fault, every later call in that process fails
+            return result
         status = process.wait()
         cause = f"signal {-status} (perhaps {OUT_OF_MEMORY})" if status < 0 else f"status {status}"
         return JobResult(task.folder, "failed", f"its worker process ended with {cause}")
@@ -53,6 +55,7 @@ class _Worker:
 @contextmanager
 def start() -> Iterator[Engine]:
     workers = [_Worker(environment) for environment in worker_environments()]
+    notify(f"running on {'; '.join(map(describe_device, chosen_devices()))}")
     try:
         yield partial(_run, workers)
     finally:
@@ -62,10 +65,11 @@ def start() -> Iterator[Engine]:
 
 def worker_environments() -> list[dict[str, str]]:
     shared = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-    count = torch.cuda.device_count()
+    if (devices := chosen_devices())[0].type != "cuda":
+        return [shared | {"CUDA_VISIBLE_DEVICES": ""}]  # some stock algorithms look for themselves
     visible = [gpu.strip() for gpu in shared.get("CUDA_VISIBLE_DEVICES", "").split(",")]
-    gpus = visible[:count] if visible[0] else [str(gpu) for gpu in range(count)]
-    return [shared | {"CUDA_VISIBLE_DEVICES": gpu} for gpu in gpus] or [shared]
+    gpus = [visible[device.index] if visible[0] else str(device.index) for device in devices]
+    return [shared | {"CUDA_VISIBLE_DEVICES": gpu, DEVICE_VARIABLE: "cuda"} for gpu in gpus]
 
 
 def _run(workers: Sequence[_Worker], tasks: Sequence[JobCall]) -> Iterator[list[JobResult]]:

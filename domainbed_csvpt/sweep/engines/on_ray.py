@@ -9,7 +9,9 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from typing import Any
 
+from ...display import notify
 from ...errors import InputError, describe, import_extra
+from ...hardware import asked_device
 from ...overrides import overridden
 from .base import POLL_SECONDS, Engine, JobCall, JobResult
 
@@ -53,11 +55,13 @@ def _run(ray: Any, tasks: Sequence[JobCall]) -> Iterator[list[JobResult]]:
     once = ray.remote(max_retries=_RETRIES, max_calls=1)(_call)
     environment = {k: v for k, v in os.environ.items() if k.startswith(_FORWARDED)}
     paths = [os.path.abspath(path) for path in sys.path]
-    waiting, pending = deque(tasks), dict[Any, JobCall]()
+    waiting, pending, named = deque(tasks), dict[Any, JobCall](), None
     while waiting or pending:
         # Nodes come and go, so resources are chosen late. Queued tasks make a cluster scale up.
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         share = given or _share(nodes)
+        if named != (device := asked_device() or ("cuda" if share.get("num_gpus") else "cpu")):
+            notify(f"running on Ray, each job on {(named := device)}")
         slots = sum(node.get("GPU", 1) for node in nodes)
         while waiting and len(pending) < 2 * slots + _SPARE:
             call = (once if share.get("num_gpus") else remote).options(**share)
@@ -84,7 +88,8 @@ def _given_share() -> dict[str, Any]:
 
 def _share(resources: Sequence[dict[str, float]]) -> dict[str, float]:
     """Return a job's resources: one GPU, or a whole node's cores in a cluster without GPUs."""
-    if gpu_nodes := [node for node in resources if node.get("GPU")]:
+    gpu_nodes = [node for node in resources if node.get("GPU")]
+    if gpu_nodes and str(asked_device()) != "cpu":
         return {"num_gpus": 1, "num_cpus": min(n.get("CPU", 0) // n["GPU"] for n in gpu_nodes)}
     return {"num_cpus": min((node["CPU"] for node in resources if node.get("CPU")), default=1)}
 

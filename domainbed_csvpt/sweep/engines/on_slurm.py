@@ -13,7 +13,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ...display import notify
 from ...errors import InputError, RunError, describe, import_extra
+from ...hardware import asked_device
 from .base import POLL_SECONDS, Engine, JobCall, JobResult
 from .slurm_settings import array_size, ask, parameters
 
@@ -40,7 +42,9 @@ def start() -> Iterator[Engine]:
     submitit = import_extra("submitit", "slurm")
     if not shutil.which("sbatch"):
         raise InputError("there is no sbatch here: launch from a Slurm login node")
-    yield partial(_run, submitit, parameters())
+    given, device = parameters(), asked_device() or "its GPU if it gets one, or else the CPU"
+    notify(f"running on Slurm, each job on {device}. A job's out.txt names its device")
+    yield partial(_run, submitit, given)
 
 
 class _Submitter:

@@ -8,6 +8,7 @@ import subprocess
 from typing import Any
 
 from ...errors import InputError
+from ...hardware import asked_device
 
 _DEFAULTS = {"job_name": "csvpt", "time": 240}
 _ARRAY_SIZE = 1000  # Slurm's default limit
@@ -35,7 +36,7 @@ def parameters() -> dict[str, Any]:
     requests = [asked[key] for key in asked.keys() & _GPU_REQUESTS]
     if "gpu" in str(asked.get("gres", "")):
         requests.append(1)
-    if not requests and _has_gpus(asked.get("partition")):
+    if not requests and str(asked_device()) != "cpu" and _has_gpus(asked.get("partition")):
         requests.append(found.setdefault("gpus_per_node", 1))
     if any(requests) and not asked.keys() & {"cpus_per_task", "cpus_per_gpu"}:
         found["cpus_per_task"] = _CPUS_A_GPU
