@@ -10,6 +10,7 @@ from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file, save_file
 from support import (
     DINO,
+    IMAGENET,
     clip_config,
     new_method,
     python,
@@ -20,6 +21,7 @@ from support import (
 )
 from timm.layers import Attention
 from torch.testing import assert_close
+from torchvision.transforms import functional as TF
 
 from domainbed_csvpt import add_prompts
 from domainbed_csvpt.backbones import load_backbone
@@ -112,6 +114,20 @@ def test_short_forms_are_openais_weights_with_quickgelu_and_clips_normalisation(
     assert type(backbone.vit.blocks[0].mlp.gelu).__name__ == "QuickGELU"
     assert backbone.mean == (0.48145466, 0.4578275, 0.40821073)
     assert backbone.std == (0.26862954, 0.26130258, 0.27577711)
+
+
+def test_clip_l14s_real_weights_give_open_clips_features_and_logits():
+    theirs, _, prepare = open_clip.create_model_and_transforms("ViT-L-14-quickgelu", "openai")
+    picture = TF.to_pil_image(TF.resize(torch.rand(3, 8, 8), [224, 224]))
+    with torch.no_grad():
+        features = theirs.eval().encode_image(prepare(picture)[None])
+        texts = theirs.encode_text(open_clip.tokenize(["a dog", "a house"]), normalize=True)
+        logits = theirs.logit_scale.exp() * (features / features.norm()) @ texts.T
+        del theirs
+        model = new_method("ZeroShot", "clip-l14", ["dog", "house"], templates=["a {}"]).model
+        x = TF.normalize(TF.to_tensor(picture), *IMAGENET)[None]
+        assert_close(model.features(x), features, atol=2e-4, rtol=0)
+        assert_close(model(x), logits, atol=1e-3, rtol=0)
 
 
 def test_weights_that_cant_be_had_are_an_error_that_says_how_to_get_them(monkeypatch):

@@ -95,6 +95,25 @@ def test_initial_values():
     assert spans(start("SVPTShallow", "stable").generator, 0.1 * 17**-0.5)
 
 
+@pytest.mark.parametrize("variant", ["SVPT", "SVPTShallow"])
+def test_without_p_the_prompts_start_as_copies_of_evenly_spaced_patches(variant):
+    prompts = add_prompts(tiny_timm(reg_tokens=2), variant, n_prompts=4).prompts
+    tokens = torch.randn(2, 3 + 16, 32)
+    for block in prompts.placement.blocks:
+        assert torch.equal(prompts(tokens, block), tokens[:, 3:][:, [2, 6, 10, 14]])
+
+
+@pytest.mark.parametrize("variant", ["VPTShallow", "CSVPTShallow"])
+def test_a_shallow_p_starts_near_a_grey_images_patches(variant):
+    visual = tiny_clip(patch_dropout=0.5).visual.train()
+    # The patch embedding has no bias, so a grey image's tokens are its positions.
+    expected = visual.ln_pre(visual.positional_embedding[1:][[2, 6, 10, 14]])
+    with add_prompts(visual, variant, n_prompts=4) as patch:
+        noise = patch.prompts(torch.randn(1, 17, 32), 0) - expected
+    assert 0 < noise.abs().max() <= (6 / (3 * 8 * 8 + 32)) ** 0.5
+    assert visual.patch_dropout.training
+
+
 @pytest.mark.parametrize("library", LIBRARIES)
 def test_with_the_hooks_removed_the_model_is_the_librarys_again(library):
     model, untouched = LIBRARIES[library]().train(), LIBRARIES[library]()

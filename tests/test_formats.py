@@ -6,6 +6,9 @@ is `grid.toml` killed in its second job, and `grid-records.json` what it gave wh
 
 `runs-98c3f22` was written at 98c3f22, with its absolute paths made relative. It has each of its
 `commands.json` finished, all but `LogisticProbe` also killed, and `CSVPTFast` exported.
+
+`runs-c5fc606` was written at c5fc606 in the same way. Its `sweep` is `sweep.toml` killed in its
+first job, and `sweep-records.json` is what that gave when left alone.
 """
 
 import json
@@ -142,3 +145,39 @@ def test_a_killed_auto_of_98c3f22_is_finished_by_the_same_command(csvpt):
 def test_a_folder_exported_at_98c3f22_opens_without_the_published_weights():
     shutil.rmtree("weights")
     assert_same_logits(SECOND / "exported", "CSVPTFast", 1e-4)
+
+
+THIRD = Path("runs-c5fc606")
+OLD_DEFAULTS = "prompt_init=stable head_lr_scale=1 common_lr_scale=1 generator_lr_scale=0.1"
+
+
+def test_a_run_of_c5fc606_keeps_its_start_and_its_rates(csvpt):
+    command = json.loads((THIRD / "commands.json").read_text())["CSVPTShallow"].split()
+    finished, killed = (THIRD / "CSVPTShallow" / name for name in ("finished", "killed"))
+    expected = read_records(finished)
+    assert len(read_records(killed)) == 2
+    newer = csvpt(*command, "--out", killed, "--set", "common_lr_scale=50", status=2)
+    assert "common_lr_scale is 1.0 there" in newer.err
+    for run in (finished, killed):
+        csvpt(*command, "--out", run)
+        assert_same_records(read_records(run), expected)
+    assert "a repeat of" in csvpt("report", finished.parent).out
+
+    csvpt(*command, "--out", "new")
+    csvpt(*command, "--out", "asked", *(f"--set={setting}" for setting in OLD_DEFAULTS.split()))
+    old, new, asked = ([r["loss"] for r in read_records(Path(f))] for f in (killed, "new", "asked"))
+    assert asked == pytest.approx(old, abs=5e-4) and new != pytest.approx(old, abs=5e-2)
+
+
+@needs_domainbed
+@pytest.mark.parametrize("command", ["resume", f"sweep {THIRD}/sweep.toml --out"])
+def test_a_sweep_of_c5fc606_keeps_its_defaults_in_jobs_that_had_not_begun(
+    command, csvpt, in_process
+):
+    assert len(list(THIRD.glob("sweep/*/results.jsonl"))) == 1
+    assert "All 3 jobs" in csvpt(*command.split(), THIRD / "sweep").out
+    expected = json.loads((THIRD / "sweep-records.json").read_text())
+    for path in THIRD.glob("sweep/*/results.jsonl"):
+        records = outcomes(path.parent)
+        assert_same_records(records, expected.pop(records[0]["args"]["algorithm"]))
+    assert not expected

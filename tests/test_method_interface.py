@@ -165,9 +165,10 @@ def test_coop_takes_the_steps_of_sgd_through_open_clips_own_text_tower(clip):
     assert_close(method.eval().predict(x), logits(), atol=1e-3, rtol=0)
 
 
-def test_p_and_w_start_apart(clip):
+@pytest.mark.parametrize("algorithm", ["CSVPT", "CSVPTShallow"])
+def test_p_and_w_start_apart(algorithm, clip):
     prompts = new_method(
-        "CSVPT", clip, common_init_scale=0.0, generator_init_scale=0.01
+        algorithm, clip, common_init_scale=0.0, generator_init_scale=0.01
     ).model.prompts
     assert not prompts.common.any()
     assert 0.009 < prompts.generator.abs().max() * math.sqrt(17) <= 0.01

@@ -23,6 +23,8 @@ from domainbed_csvpt.data.folders import read_domains
 from domainbed_csvpt.data.images import normalise, plain_pixels, to_floats
 from domainbed_csvpt.data.shapes import draw_shapes
 from domainbed_csvpt.hardware import resolve_precision
+from domainbed_csvpt.methods.registry import find_method
+from domainbed_csvpt.methods.settings import configure
 from domainbed_csvpt.model.encoder import _should_compile
 from domainbed_csvpt.training.state import capture, restore
 
@@ -54,14 +56,41 @@ def test_training_changes_every_trained_tensor_and_not_the_backbone(algorithm, r
     assert torch.equal(fresh.predict(batch()[0]), method.predict(batch()[0]))
 
 
-def test_the_generator_learns_at_its_own_rate(clip):
-    method = build("CSVPT", clip, lr=0.01, generator_lr_scale=0.25)
+@pytest.mark.parametrize(
+    ("algorithm", "given", "common", "generator", "head"),
+    [
+        ("CSVPT", {}, 1, 0.1, 10),
+        (
+            "CSVPT",
+            {"generator_lr_scale": 0.25, "common_lr_scale": 2, "head_lr_scale": 1},
+            2,
+            0.25,
+            1,
+        ),
+        ("VPT", {}, 1, None, 10),
+        ("SVPT", {}, None, 3, 10),
+        ("CSVPTShallow", {}, 50, 3, 10),
+        ("VPTShallow", {}, 50, None, 10),
+        ("SVPTShallow", {}, None, 3, 10),
+    ],
+)
+def test_each_part_learns_at_its_own_rate(algorithm, given, common, generator, head, clip):
+    method = build(algorithm, clip, lr=0.01, **given)
     before = copy.deepcopy(randomise(method).model.state_dict())
     method.update([batch()])
     # Adam's first step moves a value by the learning rate.
     moved = {k: (v - before[k]).abs().max().item() for k, v in method.model.state_dict().items()}
-    rates = dict.fromkeys(moved, 0.01) | {"prompts.generator": 0.0025}
-    assert moved == pytest.approx(rates, rel=1e-3)
+    scales = {"prompts.common": common, "prompts.generator": generator}
+    assert moved == pytest.approx({k: 0.01 * scales.get(k, head) for k in moved}, rel=1e-3)
+
+
+def test_a_subclass_with_defaults_of_its_own_keeps_the_variants_start():
+    class Mine(find_method("SVPT")):
+        defaults = {"generator_lr_scale": 0.5}
+
+    settings = configure(Mine, {})
+    assert (settings.prompt_init, settings.generator_lr_scale) == ("tokens", 0.5)
+    assert Mine.earlier_defaults({}) == {"prompt_init": "stable", "head_lr_scale": None}
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)

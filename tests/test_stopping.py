@@ -8,6 +8,7 @@ import pytest
 from support import needs_domainbed, outcomes, python, read_records
 
 from domainbed_csvpt import fit
+from domainbed_csvpt.runs.folder import RunFolder
 from domainbed_csvpt.runs.records import validation_accuracy
 from domainbed_csvpt.sweep.halving import rungs_of
 from domainbed_csvpt.sweep.runner import ENGINES
@@ -91,3 +92,24 @@ def test_halving_keeps_the_better_half_in_any_order_and_over_a_crash(
 def test_halving_that_could_stop_nothing_is_refused(sweep):
     assert "lower checkpoint_freq" in sweep("out", "--set", "checkpoint_freq=300", status=2)
     assert "needs whole runs" in sweep("out", "--set", "selection=oracle", status=2)
+
+
+def test_a_run_without_a_score_at_step_0_trains_alike_and_resumes(
+    data, small, tmp_path, monkeypatch
+):
+    options = small | {"steps": 7, "checkpoint_freq": 3, "test_domain": "art"}
+    fit(data, tmp_path / "usual", **options)
+    options["score_step_0"], write = False, RunFolder.write_records
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr("domainbed_csvpt.training.loop._SECONDS_BETWEEN_SAVES", 0)
+        patch.setattr(RunFolder, "write_records", lambda *a: write(*a) or 1 / 0)
+        fit(data, tmp_path / "short", **options)
+    with pytest.raises(ValueError, match="holds another run"):  # although it has no record yet
+        fit(data, tmp_path / "short", **options | {"lr": 0.5})
+    fit(data, tmp_path / "short", **options)
+    usual, short = (read_records(tmp_path / name) for name in ("usual", "short"))
+    assert [record["step"] for record in short] == [3, 6]
+    assert short[0]["loss"] == pytest.approx((usual[0]["loss"] + 3 * usual[1]["loss"]) / 4)
+    assert [short[1][key] for key in ("loss", "env0_in_acc")] == [
+        usual[2][key] for key in ("loss", "env0_in_acc")
+    ]

@@ -43,6 +43,7 @@ class ViT(ABC):
     stack: str  # the path of the list that holds the blocks
     width: int
     patch_size: int
+    image_size: tuple[int, int]
     tokens: int  # M + 1: any class token and registers, and then the patches
     pools_class_token: bool
 

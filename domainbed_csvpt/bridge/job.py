@@ -127,7 +127,10 @@ def open_dataset(job: Job, hparams: dict[str, Any]) -> Any:
 def job_hparams(job: Job) -> dict[str, Any]:
     args = job.args
     names = args["algorithm"], args["dataset"]
-    defaults, given = plain_values(hparams_registry.default_hparams(*names)), job.given
+    defaults = plain_values(hparams_registry.default_hparams(*names))
+    drawn = defaults.get(SEARCH_KEY, {}) if args["hparams_seed"] else {}
+    kept = {key: value for key, value in job.kept.items() if key not in drawn}
+    given = job.model_copy(update={"kept": kept}).given
     spaces = given.get(SEARCH_KEY, {})
     if spaces:
         given[SEARCH_KEY] = defaults.get(SEARCH_KEY, {}) | spaces

@@ -17,8 +17,21 @@ from ..model.classifier import Classifier
 from ..model.patching import VARIANTS, Variant, check_layers, without_projection
 from .prompt_extensions import ExtensionSettings, WithExtensions
 
+# The rates are multiples of `lr`. results/starts has the runs that chose them.
+_COMMON_LR_SCALE, _GENERATOR_LR_SCALE = 50.0, 3.0  # for prompts that start as real tokens
+
+
+def _defaults_of(variant: Variant) -> dict[str, Any]:
+    defaults: dict[str, Any] = {"head_lr_scale": "auto"}
+    if variant.default_init == "tokens":
+        defaults["prompt_init"] = "tokens"
+        defaults |= {"common_lr_scale": _COMMON_LR_SCALE} if variant.common else {}
+        defaults |= {"generator_lr_scale": _GENERATOR_LR_SCALE} if variant.specific else {}
+    return defaults
+
 
 class PromptSettings(ExtensionSettings):
+    common_lr_scale: float = Field(default=1.0, ge=0)
     generator_lr_scale: float = Field(default=0.1, ge=0)
     head_input: Literal["feature", "class_token"] = "feature"
 
@@ -27,6 +40,16 @@ class _PromptTuning(WithExtensions):
     Settings = PromptSettings
     needs = "vit"
     variant: ClassVar[Variant]
+
+    def __init_subclass__(cls) -> None:
+        cls.defaults = {**_defaults_of(cls.variant), **cls.defaults}
+
+    @classmethod
+    def earlier_defaults(cls, hparams: Mapping[str, Any]) -> dict[str, Any]:
+        if "common_lr_scale" in hparams:
+            return {}
+        newer = [k for k, value in _defaults_of(cls.variant).items() if cls.defaults[k] == value]
+        return {key: cls.Settings.model_fields[key].default for key in newer}
 
     def make_model(self, classes: Sequence[str]) -> Classifier:
         backbone, settings, prompts = self.backbone, self.settings, None
@@ -46,7 +69,10 @@ class _PromptTuning(WithExtensions):
         return None
 
     def lr_scales(self) -> dict[str, float]:
-        return {"prompts.generator": self.settings.generator_lr_scale} | super().lr_scales()
+        scales = {"prompts.generator": self.settings.generator_lr_scale}
+        if self.settings.common_lr_scale != 1:  # a group of its own changes the checkpoint's form
+            scales["prompts.common"] = self.settings.common_lr_scale
+        return scales | super().lr_scales()
 
     @classmethod
     def first_trained_block(cls, backbone: Backbone, settings: Any) -> int:
@@ -68,7 +94,7 @@ class _PromptTuning(WithExtensions):
         if not (cls.variant.specific and values["n_prompts"]):
             ignored |= {"generator_lr_scale", "generator_init_scale"}
         if not (cls.variant.common and values["n_prompts"]):
-            ignored |= {"common_init_scale"}
+            ignored |= {"common_lr_scale", "common_init_scale"}
         return ignored | super().ignores(values)
 
 

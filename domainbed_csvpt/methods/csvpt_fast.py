@@ -25,7 +25,7 @@ class FastSettings(PromptSettings, ProbeSettings):
 class CSVPTFast(CSVPT):
     Settings = FastSettings
     defaults = {"prompt_layers": 4, "gate": True, "lora_rank": 4, "lora_lr_scale": 1.0}
-    defaults |= {"lr": 3e-4, "data_augmentation": False}
+    defaults |= {"lr": 3e-4, "data_augmentation": False, "head_lr_scale": None}
     fixed = {"head": "linear", "gate": True}  # so that it starts as the probe
     baselines = ["CSVPT", "LogisticProbe"]
     federated = None  # the probe would pool the clients' features

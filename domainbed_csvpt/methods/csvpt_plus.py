@@ -7,7 +7,7 @@ from .csvpt import CSVPT
 
 
 class CSVPTPlus(CSVPT):
-    defaults = {"head": "cosine", "gate": True, "lora_rank": 4}
+    defaults = {"head": "cosine", "gate": True, "lora_rank": 4, "head_lr_scale": None}
     baselines = ["CSVPT", "ZeroShot"]
 
     @classmethod

@@ -4,7 +4,7 @@ They are a cosine head, a gate on the prompts, low-rank updates, and cached augm
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import torch
 from pydantic import Field, model_validator
@@ -25,7 +25,8 @@ from .class_means import ClassMeans
 
 _GATE_LR_SCALE = 10  # the gate must be able to go all the way from 0 to 1
 # A head that starts from text should change slowly. One from a few images should change quickly.
-_HEAD_LR_SCALE = {"text": 0.1, "means": 3.0}
+# A linear head starts at zero, and the prompts get no gradient until it has grown.
+_HEAD_LR_SCALE = {"text": 0.1, "means": 3.0, "zero": 10.0}
 
 
 class ExtensionSettings(PromptShape, HeadSettings, AveragingSettings):
@@ -33,7 +34,8 @@ class ExtensionSettings(PromptShape, HeadSettings, AveragingSettings):
 
     n_prompts: int = Field(default=10, ge=0, le=MOST_PROMPTS)
     views: int = Field(default=0, ge=0, le=MOST_PROMPTS)
-    head_lr_scale: float | None = Field(default=None, ge=0)
+    # "auto" goes by the head's start. None is the same, but leaves a linear head at `lr`.
+    head_lr_scale: Annotated[float, Field(ge=0)] | Literal["auto"] | None = None
     text_scale: float | None = Field(default=None, gt=0)
     gate: bool = False
     lora_rank: int = Field(default=0, ge=0, le=MOST_PROMPTS)
@@ -118,11 +120,13 @@ class WithExtensions(WithAveraging):
         """Return the factor on the learning rate for each parameter or module that has one."""
         settings, scales = self.settings, {"attention.gate": float(_GATE_LR_SCALE)}
         scales |= dict.fromkeys(("attention.down", "attention.up"), settings.lora_lr_scale)
-        if settings.head_lr_scale is not None:
+        if settings.head_lr_scale not in (None, "auto"):
             scales |= dict.fromkeys(("head.weight", "head.bias"), settings.head_lr_scale)
         elif settings.head == "cosine":
             from_text = starts_from_text(self.backbone, self.classes, settings)
             scales["head.weight"] = _HEAD_LR_SCALE["text" if from_text else "means"]
+        elif settings.head_lr_scale == "auto":
+            scales["head"] = _HEAD_LR_SCALE["zero"]
         return scales
 
     def parameter_groups(self) -> list[dict[str, Any]]:

@@ -1,10 +1,9 @@
 """Builds a variant's prompts, and adds them to a library's own ViT with hooks (equations 9, 10)."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from pydantic import Field
@@ -16,12 +15,7 @@ from ..backbones.vit import ViT, fit_rotary
 from ..config import MOST_PROMPTS, Settings, parse_as, unknown
 from ..errors import InputError
 from .prompts import Placement, Prompts
-
-PromptInit = Literal["stable", "paper"]
-
-# Without P, nothing else makes the prompts differ, so W starts at this share of nn.Linear's range.
-# results/svpt-init/ has the source validation that chose these values.
-_SVPT_GENERATOR_SCALE = {"deep": 1e-4, "shallow": 0.1}
+from .starts import PromptInit, common_start, generator_start
 
 
 class PromptShape(Settings):
@@ -38,6 +32,11 @@ class Variant:
     specific: bool  # it has W
     deep: bool
 
+    @property
+    def default_init(self) -> PromptInit:
+        """Only a deep P learns well on CLIP from a start that looks like no real token."""
+        return "stable" if self.common and self.deep else "tokens"
+
     def placement(self, vit: ViT, layers: int | None) -> Placement:
         """Return where its prompts go. A deep variant takes the last `layers` blocks, or all."""
         depth = len(vit.blocks)
@@ -53,14 +52,13 @@ class Variant:
     ) -> Prompts:
         """Return prompts at their initial values."""
         placement, count = self.placement(vit, settings.prompt_layers), settings.n_prompts
-        common_scale, generator_scale = self._init_scales(settings)
-        common = generator = None
+        blocks, init, common, generator = placement.blocks, settings.prompt_init, None, None
         if self.common:
-            bound = common_scale * math.sqrt(6 / (3 * vit.patch_size**2 + vit.width))
-            common = _uniform(bound, len(placement.blocks), count, vit.width)
+            common = common_start(vit, blocks, count, init, settings.common_init_scale)
         if self.specific:
-            bound = generator_scale / math.sqrt(vit.tokens)
-            generator = _uniform(bound, len(placement.blocks), count, vit.tokens)
+            alone = None if self.common else "deep" if self.deep else "shallow"
+            scale = settings.generator_init_scale
+            generator = generator_start(vit, len(blocks), count, init, scale, alone)
         prompts = Prompts(placement, count, common, generator)
         if own := [
             module
@@ -72,21 +70,6 @@ class Variant:
             del prompts.generator
             prompts.generator = nn.ModuleList(own)
         return prompts
-
-    def _init_scales(self, settings: PromptShape) -> tuple[float, float]:
-        """Return the factors on the initial ranges of P and W."""
-        common, generator = (0.0, 1.0) if settings.prompt_init == "paper" else (1.0, 0.0)
-        if settings.prompt_init == "stable" and not self.common:
-            generator = _SVPT_GENERATOR_SCALE["deep" if self.deep else "shallow"]
-        if settings.common_init_scale is not None:
-            common = settings.common_init_scale
-        if settings.generator_init_scale is not None:
-            generator = settings.generator_init_scale
-        return common, generator
-
-
-def _uniform(bound: float, *shape: int) -> Tensor:
-    return torch.empty(shape).uniform_(-bound, bound) if bound else torch.zeros(shape)
 
 
 @torch.no_grad()
@@ -202,7 +185,7 @@ def add_prompts(
     algorithm: str = "CSVPT",
     *,
     n_prompts: int = 10,
-    prompt_init: PromptInit = "stable",
+    prompt_init: PromptInit | None = None,
     prompt_layers: int | None = None,
 ) -> PromptPatch:
     """Freeze an open_clip (`model.visual`) or timm ViT, and give it trainable prompts, in place.
@@ -211,6 +194,7 @@ def add_prompts(
     """
     if algorithm not in VARIANTS:
         raise InputError(unknown("prompt variant", algorithm, VARIANTS))
+    prompt_init = VARIANTS[algorithm].default_init if prompt_init is None else prompt_init
     settings = parse_as(
         PromptShape,
         {"n_prompts": n_prompts, "prompt_init": prompt_init, "prompt_layers": prompt_layers},

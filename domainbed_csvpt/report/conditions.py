@@ -135,6 +135,7 @@ def _settings_of(run: Run) -> Conditions:
     """Return the settings of a `Method`'s run. The method need not be installed."""
     hparams, method = run.hparams, all_methods().get(run.args["algorithm"])
     defaults = configure(method or Method, {}, federated=run.is_federated).recorded()
+    defaults |= (method or Method).earlier_defaults(hparams)
     settings = {key: hparams.get(key, default) for key, default in defaults.items()}
     if identity.FILES_KEY in run.args:  # `fit` draws nothing, and inherits nothing from DomainBed
         settings |= {

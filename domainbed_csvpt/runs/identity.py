@@ -129,8 +129,10 @@ def check_equal(
 def check_same_run(record: Record, header: Record, run: RunFolder) -> None:
     """Raise unless `record` is of the run that `header` describes."""
     # A setting that is newer than the stored run had its default there.
-    defaults = configure(all_methods().get(header["args"]["algorithm"], Method), {}).recorded()
-    check_same(defaults | recorded_values(record), defaults | recorded_values(header), run.path)
+    method = all_methods().get(header["args"]["algorithm"], Method)
+    defaults = configure(method, {}).recorded()
+    stored = defaults | method.earlier_defaults(record["hparams"]) | recorded_values(record)
+    check_same(stored, defaults | recorded_values(header), run.path)
 
 
 def check_same_images(before: str, now: str, run: RunFolder) -> None:

@@ -29,6 +29,7 @@ class Job(BaseModel):
     data_digest: str | None = None  # of the images that `csvpt sweep` planned it on
     rungs: list[int] = []  # the steps at which halving compares it with the other draws
     kept: dict[str, Any] = {}  # the old values of defaults that changed after its sweep began
+    defaults_version: int = 3  # a file without it is from before the prompts' defaults changed
 
     @property
     def folder(self) -> Path:
@@ -74,8 +75,10 @@ class Job(BaseModel):
                 "remove its folder, and launch the sweep again"
             ) from error
         check_format(job.format, path)
-        if "kept" not in job.model_fields_set:
-            job.kept = earlier_defaults(job.args.get("algorithm", ""), {})
+        if "defaults_version" not in job.model_fields_set:
+            # `kept` came in the same release as the setting `patience`.
+            known = {"patience": None} if "kept" in job.model_fields_set else {}
+            job.kept = earlier_defaults(job.args.get("algorithm", ""), known) | job.kept
         return job
 
     def write(self) -> Path:

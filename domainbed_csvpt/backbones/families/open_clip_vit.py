@@ -17,6 +17,7 @@ class OpenClipViT(ViT):
         if not getattr(model.transformer, "batch_first", True):
             refuse(model, "its transformer is not batch-first")
         self.patch_embedding, self.patch_size = model.conv1, model.patch_size[0]
+        self.image_size = model.image_size
         self.tokens, self.width = model.positional_embedding.shape
         self.pools_class_token = model.pool_type == "tok" and model.attn_pool is None
 
