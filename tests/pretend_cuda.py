@@ -72,7 +72,8 @@ class _Functions(TorchFunctionMode):
             raise TypeError("can't convert cuda:0 device type tensor to numpy")
         state.waits += here and name == "tolist"
         before, places = state.making, [*args[1:], *kwargs.values()]
-        state.making = any(map(on_device, tree_leaves((args, kwargs))))
+        inputs = args[:1] if name == "__deepcopy__" else tree_leaves((args, kwargs))  # not its memo
+        state.making = any(map(on_device, inputs))
         try:
             if name in ("cuda", "cpu"):
                 return _move(args[0], name == "cuda")
@@ -167,6 +168,8 @@ def plugged_in():
 
 def plug_in_for_good():
     """For the rehearsal of `make test-gpu`. Torch can't compile for this device."""
+    if state.on:  # a virtual environment runs its .pth files twice
+        return
     install()
     torch.compile = lambda function, **_: function
     state.on = True

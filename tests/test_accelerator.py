@@ -190,7 +190,7 @@ def test_stock_train_runs_on_the_gpu_unless_told_otherwise(data, small, tmp_path
     for name in ("", "cpu"):
         job, words = make_job(tmp_path / f"on-{name}", data, "SVPT", small)
         command = "-m", "domainbed.scripts.train", *words, "--output_dir", job
-        assert f"running on {name or 'cuda'}" in python(*command, env={"CSVPT_DEVICE": name}).stderr
+        assert f"running on {name or 'cuda'}" in python(*command, env={"CSVPT_DEVICE": name}).stdout
         losses.append(outcomes(job)[0]["loss"])
     assert losses[0] == pytest.approx(losses[1], abs=5e-3)
 

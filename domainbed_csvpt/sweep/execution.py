@@ -8,7 +8,7 @@ from subprocess import CalledProcessError
 from typing import Any
 
 from ..checkout import make_importable
-from ..errors import InputError, RunError, describe, import_extra
+from ..errors import RunError, describe, import_extra
 from ..hardware import default_device, reset_peak_memory
 from ..runs.folder import Busy, RunFolder
 from .engines.base import JobResult
@@ -53,7 +53,7 @@ def run_job(folder: str, wait: bool, until: int | None = None) -> JobResult:
             raise SystemExit(1) from error  # as submitit ends a job that will run again
         with suppress(OSError):  # the disk may be full
             (run.path / "err.txt").write_text(traceback.format_exc(), encoding="utf-8")
-        crashed = not isinstance(error, InputError | RunError)
+        crashed = isinstance(error, RuntimeError) and not isinstance(error, RunError)
         return JobResult(folder, "failed", describe(error), crashed)
     return JobResult(folder, "done")
 

@@ -14,7 +14,7 @@ class JobResult:
     folder: str
     state: Literal["done", "paused", "busy", "failed"]  # busy: another runner has the job
     cause: str = ""
-    crashed: bool = False  # it failed with an error that we did not raise, such as a CUDA fault
+    crashed: bool = False  # a library raised a RuntimeError, as torch does for a CUDA fault
 
 
 @dataclass(frozen=True)
