@@ -35,9 +35,9 @@ STEPS, LAST_STEPS, BATCH_SIZE = 100, 20, 8
 # Each is one piece of work: an algorithm, and the changes to its defaults in each of its runs.
 WORK: list[tuple[str, list[dict[str, Any]]]] = [
     ("LinearProbe", [{"lr": lr} for lr in (1e-3, 3e-3, 1e-2, 3e-2, 1e-1)]),
-    *((name, [{}]) for name in VARIANTS),
-    *((name, [{"head_lr_scale": 1.0}]) for name in ("CSVPT", "VPT")),
 ]
+WORK += [(name, [{}]) for name in VARIANTS]
+WORK += [(name, [{"head_lr_scale": 1.0}]) for name in ("CSVPT", "VPT")]
 backbone = lru_cache(partial(load_backbone, "clip-b32"))
 
 

@@ -98,7 +98,8 @@ def seconds_to_fit(
     kind: type[Method], backbone: Backbone, settings: Any, data: RunData, plan: Plan
 ) -> float | None:
     """Return the seconds of `fit` on the CPU. For a user's method, its built-in base is timed."""
-    if not (ours := [base for base in kind.__mro__ if base in built_in().values()]):
+    ours: list[Any] = [base for base in kind.__mro__ if base in built_in().values()]
+    if not ours:
         return None
     stored = activations_for(ours[0], backbone, settings, data.domains, torch.device("cpu"))
     labels = torch.arange(_CPU_IMAGES)[None] % len(data.classes)

@@ -55,13 +55,15 @@ def _run(ray: Any, tasks: Sequence[JobCall]) -> Iterator[list[JobResult]]:
     once = ray.remote(max_retries=_RETRIES, max_calls=1)(_call)
     environment = {k: v for k, v in os.environ.items() if k.startswith(_FORWARDED)}
     paths = [os.path.abspath(path) for path in sys.path]
-    waiting, pending, named = deque(tasks), dict[Any, JobCall](), None
+    waiting, pending, named = deque(tasks), dict[Any, JobCall](), ""
     while waiting or pending:
         # Nodes come and go, so resources are chosen late. Queued tasks make a cluster scale up.
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         share = given or _share(nodes)
-        if named != (device := asked_device() or ("cuda" if share.get("num_gpus") else "cpu")):
-            notify(f"running on Ray, each job on {(named := device)}")
+        device = str(asked_device() or ("cuda" if share.get("num_gpus") else "cpu"))
+        if device != named:
+            named = device
+            notify(f"running on Ray, each job on {device}")
         slots = sum(node.get("GPU", 1) for node in nodes)
         while waiting and len(pending) < 2 * slots + _SPARE:
             call = (once if share.get("num_gpus") else remote).options(**share)
