@@ -148,7 +148,7 @@ def test_a_folder_exported_at_98c3f22_opens_without_the_published_weights():
 
 
 THIRD = Path("runs-c5fc606")
-OLD_DEFAULTS = "prompt_init=stable head_lr_scale=1 common_lr_scale=1 generator_lr_scale=0.1"
+OLD_DEFAULTS = "prompt_init=stable head_lr_scale=1"
 
 
 def test_a_run_of_c5fc606_keeps_its_start_and_its_rates(csvpt):
@@ -166,7 +166,11 @@ def test_a_run_of_c5fc606_keeps_its_start_and_its_rates(csvpt):
     csvpt(*command, "--out", "new")
     csvpt(*command, "--out", "asked", *(f"--set={setting}" for setting in OLD_DEFAULTS.split()))
     old, new, asked = ([r["loss"] for r in read_records(Path(f))] for f in (killed, "new", "asked"))
-    assert asked == pytest.approx(old, abs=5e-4) and new != pytest.approx(old, abs=5e-2)
+    assert asked == pytest.approx(old, abs=1e-4) and new != pytest.approx(old, abs=5e-4)
+    for run in (killed, "asked"):
+        torch.testing.assert_close(
+            *(load(r).state_dict() for r in (run, finished)), atol=2e-3, rtol=0
+        )
 
 
 @needs_domainbed

@@ -13,6 +13,7 @@ from torch.testing import assert_close
 
 from domainbed_csvpt import fit, load
 from domainbed_csvpt.errors import InputError
+from domainbed_csvpt.features.embedding import Embedder
 from domainbed_csvpt.methods.registry import find_method
 
 HEADER = "import torch\nfrom torch import nn\nfrom domainbed_csvpt import Method\n"
@@ -179,6 +180,7 @@ def test_the_head_can_read_the_class_token_before_the_projection(data, small, tm
     usual = new_method("CSVPT", small["backbone"], n_prompts=3).model
     usual.prompts.load_state_dict(model.prompts.state_dict())
     assert model.head.in_features == 32
+    assert Embedder(model).function != Embedder(usual).function  # so they share no cached features
     assert_close(model.features(IMAGES) @ tiny_clip().visual.proj, usual.features(IMAGES))
     pooled = save_timm(tmp_path / "vit", class_token=False, global_pool="avg")
     with pytest.raises(InputError, match="reads no class token"):

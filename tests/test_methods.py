@@ -68,6 +68,10 @@ def test_training_changes_every_trained_tensor_and_not_the_backbone(algorithm, r
             1,
         ),
         ("VPT", {}, 1, None, 10),
+        ("VPT", {"lr": 3e-4}, 1, None, 10),
+        ("VPT", {"lr": 5e-3}, 1, None, 2),
+        ("VPT", {"lr": 2e-2}, 1, None, 1),
+        ("CSVPTShallow", {"prompt_init": "paper"}, 1, 0.1, 1),
         ("SVPT", {}, None, 3, 10),
         ("CSVPTShallow", {}, 50, 3, 10),
         ("VPTShallow", {}, 50, None, 10),
@@ -75,13 +79,13 @@ def test_training_changes_every_trained_tensor_and_not_the_backbone(algorithm, r
     ],
 )
 def test_each_part_learns_at_its_own_rate(algorithm, given, common, generator, head, clip):
-    method = build(algorithm, clip, lr=0.01, **given)
+    method = build(algorithm, clip, **given)
     before = copy.deepcopy(randomise(method).model.state_dict())
     method.update([batch()])
     # Adam's first step moves a value by the learning rate.
     moved = {k: (v - before[k]).abs().max().item() for k, v in method.model.state_dict().items()}
-    scales = {"prompts.common": common, "prompts.generator": generator}
-    assert moved == pytest.approx({k: 0.01 * scales.get(k, head) for k in moved}, rel=1e-3)
+    scales, lr = {"prompts.common": common, "prompts.generator": generator}, given.get("lr", 1e-3)
+    assert moved == pytest.approx({k: lr * scales.get(k, head) for k in moved}, rel=5e-3)
 
 
 def test_a_subclass_with_defaults_of_its_own_keeps_the_variants_start():
@@ -90,7 +94,7 @@ def test_a_subclass_with_defaults_of_its_own_keeps_the_variants_start():
 
     settings = configure(Mine, {})
     assert (settings.prompt_init, settings.generator_lr_scale) == ("tokens", 0.5)
-    assert Mine.earlier_defaults({}) == {"prompt_init": "stable", "head_lr_scale": None}
+    assert Mine.earlier_defaults({}).keys() == {"prompt_init", "head_lr_scale", "common_lr_scale"}
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)

@@ -205,6 +205,7 @@ def _trained_parts(model: Classifier) -> str:
     if not tensors:
         return ""
     digest = hashlib.sha256(repr(model.prompts and model.prompts.placement).encode())
+    digest.update(getattr(model._settings, "head_input", "").encode())
     for name, tensor in sorted(tensors.items()):
         digest.update(f"{name} {tensor.shape}".encode() + tensor.cpu().double().numpy().tobytes())
     return f" {digest.hexdigest()}"

@@ -8,31 +8,29 @@ in the paper, and all of them are off by default.
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Literal
 
-from pydantic import Field
 from torch import nn
 
 from ..backbones import Backbone
 from ..errors import InputError
 from ..model.classifier import Classifier
 from ..model.patching import VARIANTS, Variant, check_layers, without_projection
-from .prompt_extensions import ExtensionSettings, WithExtensions
+from .prompt_extensions import ExtensionSettings, LrScale, WithExtensions
 
-# The rates are multiples of `lr`. results/starts has the runs that chose them.
-_COMMON_LR_SCALE, _GENERATOR_LR_SCALE = 50.0, 3.0  # for prompts that start as real tokens
+# What "auto" means for P and W, as multiples of `lr`. results/starts has the runs that chose them.
+_LR_SCALES = {"tokens": (50.0, 3.0), "stable": (1.0, 0.1), "paper": (1.0, 0.1)}
 
 
 def _defaults_of(variant: Variant) -> dict[str, Any]:
     defaults: dict[str, Any] = {"head_lr_scale": "auto"}
     if variant.default_init == "tokens":
-        defaults["prompt_init"] = "tokens"
-        defaults |= {"common_lr_scale": _COMMON_LR_SCALE} if variant.common else {}
-        defaults |= {"generator_lr_scale": _GENERATOR_LR_SCALE} if variant.specific else {}
+        defaults |= {"prompt_init": "tokens", "common_lr_scale": "auto"}
+        defaults |= {"generator_lr_scale": "auto"}
     return defaults
 
 
 class PromptSettings(ExtensionSettings):
-    common_lr_scale: float = Field(default=1.0, ge=0)
-    generator_lr_scale: float = Field(default=0.1, ge=0)
+    common_lr_scale: LrScale = 1.0
+    generator_lr_scale: LrScale = 0.1
     head_input: Literal["feature", "class_token"] = "feature"
 
 
@@ -69,9 +67,14 @@ class _PromptTuning(WithExtensions):
         return None
 
     def lr_scales(self) -> dict[str, float]:
-        scales = {"prompts.generator": self.settings.generator_lr_scale}
-        if self.settings.common_lr_scale != 1:  # a group of its own changes the checkpoint's form
-            scales["prompts.common"] = self.settings.common_lr_scale
+        given = self.settings.common_lr_scale, self.settings.generator_lr_scale
+        common, generator = (
+            usual if scale == "auto" else scale
+            for scale, usual in zip(given, _LR_SCALES[self.settings.prompt_init], strict=True)
+        )
+        scales = {"prompts.generator": generator}
+        if common != 1:  # a group of its own changes the checkpoint's form
+            scales["prompts.common"] = common
         return scales | super().lr_scales()
 
     @classmethod

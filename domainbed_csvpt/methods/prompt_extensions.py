@@ -25,8 +25,11 @@ from .class_means import ClassMeans
 
 _GATE_LR_SCALE = 10  # the gate must be able to go all the way from 0 to 1
 # A head that starts from text should change slowly. One from a few images should change quickly.
-# A linear head starts at zero, and the prompts get no gradient until it has grown.
-_HEAD_LR_SCALE = {"text": 0.1, "means": 3.0, "zero": 10.0}
+_HEAD_LR_SCALE = {"text": 0.1, "means": 3.0}
+# A linear head starts at zero, and the prompts get little gradient until it has grown.
+_LINEAR_HEAD_LR_SCALE, _BEST_LINEAR_HEAD_LR = 10.0, 1e-2
+
+LrScale = Annotated[float, Field(ge=0)] | Literal["auto"]
 
 
 class ExtensionSettings(PromptShape, HeadSettings, AveragingSettings):
@@ -35,7 +38,7 @@ class ExtensionSettings(PromptShape, HeadSettings, AveragingSettings):
     n_prompts: int = Field(default=10, ge=0, le=MOST_PROMPTS)
     views: int = Field(default=0, ge=0, le=MOST_PROMPTS)
     # "auto" goes by the head's start. None is the same, but leaves a linear head at `lr`.
-    head_lr_scale: Annotated[float, Field(ge=0)] | Literal["auto"] | None = None
+    head_lr_scale: LrScale | None = None
     text_scale: float | None = Field(default=None, gt=0)
     gate: bool = False
     lora_rank: int = Field(default=0, ge=0, le=MOST_PROMPTS)
@@ -125,8 +128,8 @@ class WithExtensions(WithAveraging):
         elif settings.head == "cosine":
             from_text = starts_from_text(self.backbone, self.classes, settings)
             scales["head.weight"] = _HEAD_LR_SCALE["text" if from_text else "means"]
-        elif settings.head_lr_scale == "auto":
-            scales["head"] = _HEAD_LR_SCALE["zero"]
+        elif settings.head_lr_scale == "auto" and settings.prompt_init != "paper":
+            scales["head"] = min(max(_BEST_LINEAR_HEAD_LR / settings.lr, 1), _LINEAR_HEAD_LR_SCALE)
         return scales
 
     def parameter_groups(self) -> list[dict[str, Any]]:

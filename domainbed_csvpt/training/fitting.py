@@ -88,13 +88,16 @@ def fit_folder(
             return run
         for note in data.notes:
             notify(note)
-        announce_device(device, settings.precision)
-        if says_time and device.type == "cpu" and not run.has_checkpoint:
+        if is_new := not run.has_checkpoint:
+            announce_device(device, settings.precision)
+        if is_new and says_time and device.type == "cpu":
             _say_how_long(seconds_to_fit(kind, backbone, settings, data, plan))
         feed = ImageFeed(data.domains, backbone.image_size, device, settings.augmentations)
         n_sources = len(data.domains) - len(data.tests)
         method = kind.for_new_run(backbone, data.classes, settings, n_sources)
         loop = Loop(method, feed, plan, run, header)
+        if not is_new:  # only now is it known that the checkpoint can be used
+            announce_device(device, settings.precision)
         shown: dict[str, Any] = {"desc": algorithm, "unit": "step", "delay": 0, "leave": True}
         with progress_bar(total=plan.steps, initial=loop.next_step, **shown) as bar:
             loop.train(
