@@ -18,7 +18,7 @@ test: .venv/installed-for-tests
 	PYTHONPATH=.venv/oldest $(BIN)/pytest -q tests/test_equations.py tests/test_backbones.py tests/test_text.py -k 'not siglip'
 	$(BIN)/pytest -q --numprocesses logical --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
-# It installs nothing from the network. docs/development.md explains WHEELS, RECORD and SIMULATED.
+# It installs nothing from the network. docs/gpu.md explains WHEELS, RECORD and SIMULATED.
 test-gpu: PYTHON := $(if $(filter file,$(origin PYTHON)),$(firstword $(wildcard $(BIN)/python) python3),$(PYTHON))
 test-gpu:
 	$(PYTHON) tests/gpu_suite.py $${WHEELS:+--wheels "$$WHEELS"} $${RECORD:+--record "$$RECORD"} \

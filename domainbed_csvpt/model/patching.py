@@ -34,7 +34,7 @@ class Variant:
 
     @property
     def default_init(self) -> PromptInit:
-        """Only a deep P learns well on CLIP from a start that looks like no real token."""
+        """The default `prompt_init`. On CLIP, only a deep P learns well from random values."""
         return "stable" if self.common and self.deep else "tokens"
 
     def placement(self, vit: ViT, layers: int | None) -> Placement:

@@ -27,10 +27,8 @@ class TimmViT(ViT):
         for block in model.blocks:
             self._check(block)
         self.patch_embedding = model.patch_embed.proj
-        self.patch_size, self.image_size = (
-            model.patch_embed.patch_size[0],
-            model.patch_embed.img_size,
-        )
+        self.patch_size = model.patch_embed.patch_size[0]
+        self.image_size = model.patch_embed.img_size
         self.tokens = model.num_prefix_tokens + model.patch_embed.num_patches
         self._distilled = hasattr(model, "dist_token")  # it averages its first two tokens
         pools_token = model.global_pool == "token" and model.attn_pool is None

@@ -43,7 +43,7 @@ def start() -> Iterator[Engine]:
     if not shutil.which("sbatch"):
         raise InputError("there is no sbatch here: launch from a Slurm login node")
     given, device = parameters(), asked_device() or "its GPU if it gets one, or else the CPU"
-    notify(f"running on Slurm, each job on {device}. A job's out.txt names its device")
+    notify(f"running on Slurm, each job on {device}. A job's run.json names its device")
     yield partial(_run, submitit, given)
 
 
