@@ -44,6 +44,7 @@ FINGERPRINT_KEY = "backbone_fingerprint"
 REVISION_KEY = "backbone_revision"
 OUTPUT_KEY = "backbone_output"  # the backbone's output for a fixed image
 SEARCH_KEY = "csvpt_search"  # what a sweep file, or a user's method, has drawn at random
+STOCK_TRAIN_KEY = "by_stock_train"  # a report adds it to what it asks a method about
 RECORD_KEYS = {SEARCH_KEY, ALGORITHM_KEY, CLASSES_KEY, DOMAINS_KEY, FINGERPRINT_KEY, REVISION_KEY}
 RECORD_KEYS |= {OUTPUT_KEY}
 

@@ -14,6 +14,11 @@ class RunError(RuntimeError):
     """A run that began and failed. Commands exit with status 1."""
 
 
+class Diverged(RunError):
+    """A value is not finite. Unlike an accident, this is a result of the run's settings."""
+
+
+ERROR_START = "domainbed-csvpt: error: "  # of the line that ends a DomainBed script
 OUT_OF_MEMORY = (
     "out of memory: lower batch_size, image_size or n_prompts, or take a smaller backbone"
 )

@@ -6,7 +6,7 @@ import pretend_cuda
 import pytest
 import torch
 from pretend_cuda import plugged_in
-from support import ALGORITHMS, make_job, needs_domainbed, read_records
+from support import ALGORITHMS, fit_any, make_job, needs_domainbed, read_records
 
 from domainbed_csvpt import fit
 from domainbed_csvpt.methods.registry import methods
@@ -49,7 +49,7 @@ def test_a_run_moves_between_the_cpu_and_the_device_and_ends_as_on_the_cpu(
     algorithm, more, data, small, tmp_path, monkeypatch
 ):
     given = small | more | {"algorithm": algorithm, "steps": 21, "checkpoint_freq": 10}
-    fit(data, tmp_path / "cpu", **given)
+    fit_any(data, tmp_path / "cpu", **given)
     write = RunFolder.write_records
     # It is stopped after each checkpoint, and goes on on the other side.
     for name, sides in (("a", (nullcontext, plugged_in)), ("b", (plugged_in, nullcontext))):
@@ -58,9 +58,9 @@ def test_a_run_moves_between_the_cpu_and_the_device_and_ends_as_on_the_cpu(
             patch.setattr(
                 RunFolder, "write_records", lambda run, records: write(run, records) or 1 / 0
             )
-            fit(data, tmp_path / name, **given)
+            fit_any(data, tmp_path / name, **given)
         with sides[1]():
-            fit(data, tmp_path / name, **given)
+            fit_any(data, tmp_path / name, **given)
         assert losses(tmp_path / name) == pytest.approx(losses(tmp_path / "cpu"), abs=2e-3)
 
 
@@ -76,7 +76,9 @@ def test_no_step_between_checkpoints_waits(
 
     monkeypatch.setattr(Loop, "train", counting)
     with plugged_in():
-        fit(data, tmp_path, algorithm=algorithm, steps=6, **small | LATE | {"precision": precision})
+        fit_any(
+            data, tmp_path, algorithm=algorithm, steps=6, **small | LATE | {"precision": precision}
+        )
     assert waits[0] > 0 and waits[1] == waits[4] < waits[5]
 
 
@@ -84,7 +86,7 @@ def test_no_step_between_checkpoints_waits(
     "algorithm", [n for n in methods(federated=True) if n[:3] not in "VPT SVP"]
 )
 def test_federated_methods_and_predict_run(algorithm, csvpt, data, clip, tmp_path):
-    given = [f"--set={text}" for text in (f"backbone={clip}", "n_clients=4", "n_context=2")]
+    given = [f"--set={text}" for text in (f"backbone={clip}", "n_clients=4")]
     with plugged_in():
         csvpt("federate", data, "--out", tmp_path, "--rounds", 1, "--algorithm", algorithm, *given)
         assert csvpt("predict", tmp_path, data / "art/red").out.count("\n") == 10

@@ -20,9 +20,10 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
+from domainbed_csvpt import fit
 from domainbed_csvpt.backbones import load_backbone
 from domainbed_csvpt.methods.registry import find_method, methods
-from domainbed_csvpt.methods.settings import configure
+from domainbed_csvpt.methods.settings import configure, useless
 from domainbed_csvpt.model import patching
 from domainbed_csvpt.runs.folder import RunFolder
 from domainbed_csvpt.sweep.jobs import Job
@@ -57,6 +58,18 @@ def randomise(module, seed=0, scale=0.2):
 
 def configured(algorithm="CSVPT", **given):
     return configure(find_method(algorithm), given)
+
+
+def usable(algorithm, given, federated=False):
+    """`given` without the settings that `fit` or `federate` would refuse for this algorithm."""
+    idle = useless(find_method(algorithm, federated=federated), given, federated=federated)
+    return {key: value for key, value in given.items() if key not in idle}
+
+
+def fit_any(data, out, algorithm="CSVPT", **given):
+    """`fit`, with settings that are shared between algorithms."""
+    arguments = {key: given.pop(key) for key in ("steps", "checkpoint_freq") if key in given}
+    return fit(data, out, algorithm=algorithm, **arguments, **usable(algorithm, given))
 
 
 def new_method(algorithm, backbone, classes="abc", **given):
@@ -176,9 +189,15 @@ def wait_until(condition, seconds=300):
 
 def stock_train(*arguments):
     """`python -m domainbed.scripts.train`, in this process, to save its start-up."""
-    argv = ["train", *map(str, arguments)]
-    with patch.multiple(sys, argv=argv, stdout=sys.stdout, stderr=sys.stderr):
-        runpy.run_module("domainbed.scripts.train", run_name="__main__", alter_sys=True)
+    # Its loaders' workers would be left behind, and take minutes to stop.
+    with patch("domainbed.datasets.MultipleDomainDataset.N_WORKERS", 0):
+        run_script("domainbed.scripts.train", *arguments)
+
+
+def run_script(module, *arguments):
+    kept = {name: getattr(sys, name) for name in ("stdout", "stderr", "excepthook")}
+    with patch.multiple(sys, argv=[module, *map(str, arguments)], **kept):
+        runpy.run_module(module, run_name="__main__", alter_sys=True)
 
 
 def make_job(folder, data, algorithm, hparams, **more):

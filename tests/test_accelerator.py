@@ -21,6 +21,7 @@ from support import (
     python,
     randomise,
     sweep_arguments,
+    usable,
 )
 from torch.testing import assert_close
 
@@ -228,7 +229,8 @@ def test_fp32_convolutions_are_not_rounded_to_tf32():
 
 @pytest.mark.parametrize("algorithm", ["CSVPTFast", "LogisticProbe", "CoOp"])
 def test_a_run_on_cached_activations_ends_as_on_the_cpu(algorithm, data, small, tmp_path):
-    options = small | {"algorithm": algorithm, "steps": 9, "checkpoint_freq": 4, "prompt_layers": 2}
+    options = usable(algorithm, small | {"prompt_layers": 2})
+    options |= {"algorithm": algorithm, "steps": 9, "checkpoint_freq": 4}
     fit(data, tmp_path / "here", **options)
     code = f"from domainbed_csvpt import fit; fit({str(data)!r}, 'cpu', **{options})"
     cpu_only = {"CSVPT_DEVICE": "cpu", "CSVPT_CACHE": tmp_path / "cache"}

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support import make_job, needs_domainbed, read_records, stock_train
+from support import fit_any, make_job, needs_domainbed, read_records, stock_train
 from torch.nn import functional as F
 
 from domainbed_csvpt import fit, load
@@ -197,7 +197,9 @@ def test_bad_input_gets_its_cause(run, data, tmp_path):
 
 @needs_domainbed
 def test_text_lda_runs_under_fit_and_stock_train(data, small, tmp_path):
-    model = fit(data, tmp_path / "fit", algorithm="TextLDA", steps=1, test_domain="art", **small)
+    model = fit_any(
+        data, tmp_path / "fit", algorithm="TextLDA", steps=1, test_domain="art", **small
+    )
     assert read_records(tmp_path / "fit")[0]["env1_in_acc"] > 0.8 and model.head.weight.any()
     words = make_job(tmp_path / "job", data, "TextLDA", small, steps=30)[1]
     stock_train(*words, "--output_dir", tmp_path / "stock")

@@ -6,7 +6,16 @@ import re
 import pytest
 import torch
 from functorch.compile import nop
-from support import ROOT, make_job, needs_domainbed, new_method, outcomes, python, randomise
+from support import (
+    ROOT,
+    fit_any,
+    make_job,
+    needs_domainbed,
+    new_method,
+    outcomes,
+    python,
+    randomise,
+)
 from torch._dynamo.backends.common import aot_autograd
 from torch.utils.data import Dataset
 
@@ -247,7 +256,7 @@ def test_the_job_after_a_cuda_fault_gets_a_new_worker(data, clip, tmp_path):
 def test_scoring_halves_a_batch_that_does_not_fit(algorithm, data, small, tmp_path, monkeypatch):
     def run(name):
         monkeypatch.setenv("CSVPT_CACHE", str(tmp_path / f"cache-{name}"))
-        model = fit(data, tmp_path / name, algorithm=algorithm, steps=3, **options)
+        model = fit_any(data, tmp_path / name, algorithm=algorithm, steps=3, **options)
         scores = [[*answer["probabilities"].values()] for answer in model.classify(data / "art")]
         last = outcomes(tmp_path / name)[-1]
         return torch.tensor(scores), {key: last[key] for key in last if key.endswith("_acc")}

@@ -6,11 +6,10 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support import IMAGENET, randomise
+from support import IMAGENET, fit_any, randomise
 from torch.nn import functional as F
 from transformers import ViTConfig, ViTModel
 
-from domainbed_csvpt import fit
 from domainbed_csvpt.backbones import load_backbone
 from domainbed_csvpt.backbones.block import Block, Changes
 from domainbed_csvpt.backbones.families import inspect_vit
@@ -92,7 +91,7 @@ def test_the_figure_has_a_column_for_the_image_the_backbone_and_each_run(
 ):
     runs = [tmp_path / name for name in ("$a_{", "b", "c")]
     for run, name in zip(runs, ("CSVPT", "CSVPT", "MIRO"), strict=True):
-        fit(data, run, algorithm=name, steps=2, **small | {"backbone": timm_vit})
+        fit_any(data, run, algorithm=name, steps=2, **small | {"backbone": timm_vit})
     image, figure = data / "art/red/0.png", tmp_path / "figure.png"
     out = csvpt("explain", *runs, "--image", image, "--image", image, "--out", figure).out
     assert Image.open(figure).width == 5 * 300 and out.count("CSVPT") == 2

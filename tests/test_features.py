@@ -11,6 +11,7 @@ import torch
 from support import (
     clip_config,
     configured,
+    fit_any,
     make_job,
     needs_domainbed,
     new_method,
@@ -20,7 +21,6 @@ from support import (
     stock_train,
 )
 
-from domainbed_csvpt import fit
 from domainbed_csvpt.backbones import load_backbone
 from domainbed_csvpt.config import Settings
 from domainbed_csvpt.data.feeds import BatchRequest, ImageFeed
@@ -165,9 +165,11 @@ def test_no_file_stays_open_for_a_domain(data, clip, encoded):
 def test_every_command_shares_them_and_none_decodes_for_the_image_cache(
     csvpt, data, small, encoded, tmp_path
 ):
-    fit(data, tmp_path / "a", algorithm="LogisticProbe", steps=1, **small)
-    fit(data, tmp_path / "b", algorithm="ZeroShot", steps=1, seed=1, test_domain="art", **small)
-    fit(data, tmp_path / "c", algorithm="LinearProbe", steps=2, data_augmentation=False, **small)
+    fit_any(data, tmp_path / "a", algorithm="LogisticProbe", steps=1, **small)
+    fit_any(data, tmp_path / "b", algorithm="ZeroShot", steps=1, seed=1, test_domain="art", **small)
+    fit_any(
+        data, tmp_path / "c", algorithm="LinearProbe", steps=2, data_augmentation=False, **small
+    )
     given = "--set", f"backbone={small['backbone']}", "--set", "precision=fp32"
     csvpt("distance", data, *given)
     csvpt(

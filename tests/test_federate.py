@@ -8,6 +8,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import load_file
 from support import DOMAINS, ROOT, draw_dataset, read_records
 
@@ -30,7 +31,8 @@ def setting(**given):
 @pytest.fixture
 def federate(csvpt, data, clip, tmp_path):
     def run(algorithm="DiPrompT", out="run", data=data, status=0, **given):
-        given = {"backbone": clip, "n_clients": 6, "n_context": 4, "batch_size": 8} | given
+        context = {"n_context": 4} if algorithm in ("DiPrompT", "PromptFL") else {}
+        given = {"backbone": clip, "n_clients": 6, "batch_size": 8} | context | given
         return csvpt(
             *("federate", data, "--out", tmp_path / out, "--test-domain", "cartoon"),
             *("--algorithm", algorithm, "--rounds", 3, "--checkpoint-freq", 2, *setting(**given)),
@@ -119,8 +121,7 @@ def test_the_test_domain_and_held_out_images_never_reach_the_prompts(federate, o
     for i, domain in enumerate(read_domains(own_data)[0]):
         held = range(30) if domain.name == "cartoon" else split_domain(30, i, 0, 0.2, False).outer
         for image in held:
-            shutil.copy(own_data / "art/red/0.png", tmp_path / "copy.png")
-            shutil.copy(tmp_path / "copy.png", domain.paths[image])
+            Image.new("RGB", (8, 8), (i, image, 200)).save(domain.paths[image])
     federate(out="after", data=own_data, client_split="mixed", precision="fp32")
     before, after = (read_records(tmp_path / name)[-1] for name in ("before", "after"))
     assert before["loss"] == after["loss"] and before["env1_in_acc"] != after["env1_in_acc"]
@@ -202,9 +203,9 @@ def test_a_file_states_its_jobs_and_runs_end_to_end(file, sweep, csvpt, benchmar
     assert f"csvpt sweep sweeps/{file.name} --data-dir DATA" in text and "# Published" in text
     folders = {job.folder for job in FederatedSweep(content, benchmarks, tmp_path / "out").jobs}
     assert len(folders) == int(re.search(r"^# (\d+) jobs", text, re.M)[1])
-    sweep(file.stem)
+    assert ("--selection last" in sweep(file.stem).out) == (file.stem != "diprompt-4")
     result = csvpt("report", tmp_path / "out", "--json", "--out", tmp_path / "report")
-    rule = "seen-domains" if file.stem == "diprompt-4" else "training-domain"
+    rule = "seen-domains" if file.stem == "diprompt-4" else "last"
     cells = [
         x
         for x in map(json.loads, result.out.splitlines())

@@ -13,6 +13,7 @@ from support import (
     DOMAINS,
     IMAGENET,
     VARIANTS,
+    fit_any,
     outcomes,
     read_records,
     save_clip,
@@ -40,7 +41,7 @@ def contents(folder):
 def test_the_stored_model_is_the_selected_one_and_scores_what_was_recorded(
     algorithm, data, short, tmp_path
 ):
-    fit(data, tmp_path, algorithm=algorithm, **short)
+    fit_any(data, tmp_path, algorithm=algorithm, **short)
     assert set(contents(tmp_path)) == {
         *("results.jsonl", "model.safetensors", "model.json", "done"),
         *("confusion.json", "confusion.svg", "predictions.safetensors", "run.json"),
@@ -206,11 +207,11 @@ def test_a_probes_features_are_computed_once_and_change_nothing(
     data, short, encoded, tmp_path, monkeypatch
 ):
     short |= {"algorithm": "LinearProbe", "data_augmentation": False}
-    fit(data, tmp_path / "kept", **short)
-    fit(data, tmp_path / "other", **short | {"lr": 0.1, "seed": 3, "test_domain": "art"})
+    fit_any(data, tmp_path / "kept", **short)
+    fit_any(data, tmp_path / "other", **short | {"lr": 0.1, "seed": 3, "test_domain": "art"})
     assert sum(encoded) in (120, 123)
     monkeypatch.setattr("domainbed_csvpt.training.loop.with_activations", lambda feed, *_: feed)
-    fit(data, tmp_path / "direct", **short)
+    fit_any(data, tmp_path / "direct", **short)
     for kept, direct in zip(*(outcomes(tmp_path / n) for n in ("kept", "direct")), strict=True):
         assert kept == direct | {"loss": pytest.approx(direct["loss"], abs=1e-5)}
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import CLASSES, needs_namespaces, play, read_records
+from support import CLASSES, needs_namespaces, play, read_records, usable
 
 from domainbed_csvpt.cli.flower import QUIET
 
@@ -35,7 +35,8 @@ def lay_out(data, clip, tmp_path, csvpt):
         shutil.copytree(data / site, tmp_path / "sites" / site)
 
     def write(algorithm="DiPrompT", rounds=2, timeout=300, **given):
-        given = {"backbone": clip, "n_clients": 3, "n_context": 4, "domain_words": SITES} | given
+        shared = usable(algorithm, {"n_context": 4, "domain_words": SITES}, federated=True)
+        given = {"backbone": clip, "n_clients": 3} | shared | given
         top = {
             "classes": CLASSES[::-1],
             "algorithm": algorithm,

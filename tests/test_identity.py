@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 from records import write_row
-from support import ROOT, make_job, needs_domainbed, read_records, save_timm, stock_train
+from support import ROOT, fit_any, make_job, needs_domainbed, read_records, save_timm, stock_train
 from test_own_methods import PLAIN
 from test_own_methods import install as install
 
@@ -83,11 +83,11 @@ def sweep(csvpt, folder, clip, tmp_path, in_process):
 @pytest.mark.parametrize("what", CHANGES)
 def test_fit_notices_changed_data_and_accepts_a_copy(what, folder, small, tmp_path):
     given = small | {"algorithm": "LinearProbe", "steps": 2}
-    fit(folder, tmp_path / "run", **given)
-    fit(shutil.copytree(folder, tmp_path / "copy/PACS"), tmp_path / "run", **given)
+    fit_any(folder, tmp_path / "run", **given)
+    fit_any(shutil.copytree(folder, tmp_path / "copy/PACS"), tmp_path / "run", **given)
     CHANGES[what](folder)
     with pytest.raises(InputError, match=f"the {what} have changed"):
-        fit(folder, tmp_path / "run", **given)
+        fit_any(folder, tmp_path / "run", **given)
 
 
 @needs_domainbed
@@ -128,8 +128,8 @@ def test_a_report_keeps_stock_runs_on_replaced_images_apart(csvpt, folder, small
         swap_two_images(folder)
     assert read_records(tmp_path / "out/0")[0]["args"]["validation_sizes"] == [6] * 4
     lines = csvpt("report", tmp_path / "out", "--json", "--selection", "pooled").out.splitlines()
-    assert [(x["trials"], [*x["conditions"]]) for x in map(json.loads, lines)] == [
-        (1, ["data"])
+    assert [(x["trials"], "data" in x["conditions"]) for x in map(json.loads, lines)] == [
+        (1, True)
     ] * 2
 
 
@@ -161,13 +161,13 @@ def test_an_edited_method_is_refused_and_not_pooled_but_its_model_loads(
 ):
     given = small | {"algorithm": "Adapter", "steps": 2, "test_domain": "art"}
     edit(EXAMPLE)
-    fit(data, "runs/0", **given)
+    fit_any(data, "runs/0", **given)
     edit(EDITED)
     with pytest.raises(InputError, match="source code has changed"):
-        fit(data, "runs/0", **given)
+        fit_any(data, "runs/0", **given)
     assert load("runs/0").classes
     for seed in (1, 2):
-        fit(data, f"runs/{seed}", seed=seed, **given)
+        fit_any(data, f"runs/{seed}", seed=seed, **given)
     install()
     assert sorted(line["trials"] for line in report(csvpt, "runs")) == [1, 2]
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 from naive import naive_features
 from support import (
+    fit_any,
     make_job,
     needs_domainbed,
     new_method,
@@ -112,7 +113,7 @@ def test_without_room_it_says_so_and_gives_the_same_records(
 
 def test_step_0_is_the_converged_probe_and_later_steps_move_on(data, small, tmp_path):
     given = small | {"test_domain": "art", "prompt_layers": 2}
-    probe = fit(data, tmp_path / "probe", algorithm="LogisticProbe", steps=1, **given)
+    probe = fit_any(data, tmp_path / "probe", algorithm="LogisticProbe", steps=1, **given)
     start = fit(data, tmp_path / "start", algorithm="CSVPTFast", steps=1, **given)
     assert_close(start(images()).softmax(1), probe(images()).softmax(1), atol=5e-3, rtol=0)
     assert not start.attention.gate.any() and not start.attention.up.any()

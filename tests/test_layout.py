@@ -37,6 +37,7 @@ ORDER = [
 BY_NAME = {
     "__init__": {"automl", "methods", "model", "runs", "training"},  # the Python API
     "_startup": {"bridge"},  # after DomainBed's own modules
+    "report.stock": {"bridge"},  # for DomainBed's defaults, where there is a checkout
     "sweep.execution": {"bridge", "federated", "explain"},  # the kinds of sweep
 }
 

@@ -7,10 +7,10 @@ import pytest
 import torch
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import normalize
-from support import make_job, needs_domainbed, new_method, read_records, stock_train
+from support import fit_any, make_job, needs_domainbed, new_method, read_records, stock_train
 from test_features import features
 
-from domainbed_csvpt import fit, load
+from domainbed_csvpt import load
 from domainbed_csvpt.data.splits import split_domain
 from domainbed_csvpt.features.logistic import solutions
 
@@ -50,7 +50,7 @@ def test_a_class_with_no_training_image_is_never_predicted():
 @pytest.mark.parametrize("balanced", [False, True])
 def test_fit_takes_the_strength_that_is_best_on_source_validation(balanced, data, small, tmp_path):
     given = small | {"class_balanced": balanced, "data_augmentation": True}
-    model = fit(data, tmp_path, algorithm="LogisticProbe", test_domain="art", steps=2, **given)
+    model = fit_any(data, tmp_path, algorithm="LogisticProbe", test_domain="art", steps=2, **given)
     rows = features(data, small["backbone"]).reshape(4, 30, -1)
     x, y = normalize(rows.reshape(120, -1).astype(float)).reshape(4, 30, -1), np.arange(30) // 10
     splits = {i: split_domain(30, i, 0, 0.2, False) for i in (1, 2, 3)}

@@ -6,7 +6,16 @@ from pathlib import Path
 import open_clip
 import pytest
 import torch
-from support import CLASSES, ROOT, new_method, randomise, read_records, save_timm, tiny_clip
+from support import (
+    CLASSES,
+    ROOT,
+    fit_any,
+    new_method,
+    randomise,
+    read_records,
+    save_timm,
+    tiny_clip,
+)
 from test_own_methods import install  # noqa: F401
 from torch.nn import functional as F
 from torch.testing import assert_close
@@ -25,7 +34,7 @@ LABELS = torch.arange(6) % 3
 def fit_mine(install, data, small):  # noqa: F811
     def run(body, base="Method", steps=4, **given):
         install(mine=f"{HEADER}class Mine({base}):\n{body}")
-        return fit(data, "run", algorithm="Mine", steps=steps, **small | given)
+        return fit_any(data, "run", algorithm="Mine", steps=steps, **small | given)
 
     return run
 
@@ -192,5 +201,5 @@ def test_fit_gives_zero_shot_one_step_and_still_knows_an_older_run(
 ):
     monkeypatch.setattr("domainbed_csvpt.training.fitting.STEPS", 3)
     for name, steps, last in (("new", None, 0), ("old", 3, 2), ("old", None, 2)):
-        fit(data, tmp_path / name, algorithm="ZeroShot", steps=steps, **small)
+        fit_any(data, tmp_path / name, algorithm="ZeroShot", steps=steps, **small)
         assert read_records(tmp_path / name)[-1]["step"] == last

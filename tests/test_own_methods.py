@@ -82,7 +82,7 @@ def test_a_renamed_copy_stands_in_one_report_beside_csvpt_and_erm(
     for name, key in (("Mine", "adapter_width"), ("Scaled", "loss_scale")):
         assert len({r["hparams"][key] for r in records if r["args"]["algorithm"] == name}) > 1
     shown = csvpt("report", "out", "--selection", "training-domain").out
-    rows = re.findall(r"^(\w+) +[\d.]+ +1$", shown, re.M)
+    rows = re.findall(r"^(\w+) \(.*\) +[\d.]+ +1 +3 +0$", shown, re.M)
     assert rows == ["Mine", "Scaled", "ERM", "CSVPT"] and "Left out" not in shown
     install()
     assert csvpt("report", "out", "--selection", "training-domain").out == shown
@@ -138,7 +138,9 @@ def test_an_installed_package_is_found_by_its_entry_point(data, small, tmp_path)
     (info := tmp_path / "theirs-1.dist-info").mkdir()
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: theirs\nVersion: 1\n")
     (info / "entry_points.txt").write_text(f"[{plugins.GROUP}]\nadapter = theirs:Adapter\n")
-    call = f"fit({str(data)!r}, 'run', algorithm='Adapter', steps=1, **{small})"
+    call = (
+        f"fit({str(data)!r}, 'run', algorithm='Adapter', steps=1, backbone={small['backbone']!r})"
+    )
     code = f"from domainbed_csvpt import fit; print(type({call}.head))"
     assert "theirs.Head" in python("-c", code, cwd=tmp_path).stdout
 

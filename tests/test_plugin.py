@@ -157,8 +157,8 @@ def test_domainbeds_own_way_of_testing_an_algorithm_works(clip):
     x, y = torch.randn(8, 3, 28, 28), torch.arange(8) % 2
     assert algorithm.update([(x, y)] * 3) == {"loss": pytest.approx(np.log(2))}
     assert algorithm.predict(x).shape == (8, 2)
-    with pytest.raises(InputError, match="needs RGB"):
-        algorithms.CSVPT((2, 28, 28), 2, 3, hparams)
+    with pytest.raises(InputError, match="up to three channels"):
+        algorithms.CSVPT((4, 28, 28), 2, 3, hparams)
 
 
 def test_a_stock_algorithm_gives_the_same_records_with_and_without_the_plugin(tmp_path):

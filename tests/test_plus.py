@@ -16,6 +16,7 @@ from support import (
     new_method,
     outcomes,
     randomise,
+    read_records,
     stock_train,
     stop_after_two_checkpoints,
 )
@@ -224,11 +225,12 @@ def test_a_resumed_job_ends_as_an_unbroken_one(steps, data, timm_vit, tmp_path):
 
 
 @needs_domainbed
-def test_a_report_tells_stock_trains_exponential_average_from_ours(csvpt, data, small, tmp_path):
+def test_stock_train_averages_over_the_runs_length_as_our_loop_does(csvpt, data, small, tmp_path):
     from domainbed_csvpt.sweep.execution import run_job
 
     job, words = make_job(tmp_path / "ours", data, "CSVPTPlus", small | {"averaging": True})
     run_job(str(job), False)
     stock_train(*words, "--output_dir", tmp_path / "stock")
     lines = map(json.loads, csvpt("report", tmp_path, "--json").out.splitlines())
-    assert {line["conditions"]["averaging"] for line in lines} == {True, "exponential"}
+    assert {line["conditions"]["averaging"] for line in lines} == {True}
+    assert read_records(tmp_path / "stock")[0]["hparams"]["total_steps"] == 4

@@ -8,7 +8,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from support import CLASSES, draw_dataset, read_records
+from support import CLASSES, draw_dataset, fit_any, read_records
 from test_folders import touch
 
 from domainbed_csvpt import fit
@@ -259,7 +259,7 @@ def test_every_command_finds_a_csvs_images_in_another_folder(csvpt, data, clip, 
 
 def test_evaluate_scores_only_the_test_split(csvpt, small, tmp_path):
     data = draw_dataset(tmp_path / "data", domains=["train", "val", "test"])
-    fit(data, tmp_path / "run", algorithm="LogisticProbe", **small)
+    fit_any(data, tmp_path / "run", algorithm="LogisticProbe", **small)
     lines = csvpt("evaluate", tmp_path / "run", data, "--json").out.splitlines()
     assert [(s["domain"], s["images"]) for s in map(json.loads, lines)] == [
         ("test", 30),

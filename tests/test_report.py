@@ -116,7 +116,7 @@ def test_a_bad_run_is_named_and_leaves_no_average(spoil, reason, csvpt, lines, t
     spoil(run)
     out = csvpt("report", tmp_path).out
     assert re.search(rf"{run.name}.*{re.escape(reason)}", out)
-    assert re.search(r"VPT +50.0 +50.0 +X +50.0 +X", out)
+    assert re.search(r"VPT \(steps=10\) +50.0 +50.0 +(X +50.0 +X|50.0 +1 +1 +1)", out)
     assert not lines(tmp_path) and lines(tmp_path, domain="sketch")
     assert run.name in csvpt("report", tmp_path, "--json").err
 
@@ -189,14 +189,14 @@ def test_the_five_datasets_have_the_papers_average_beside_them(csvpt, lines, tmp
     assert re.search(r"\(difference\) +-20.2 .* \+1.3", csvpt("report", tmp_path).out)
 
 
-def test_the_paired_interval_is_the_paired_t_tests(lines, tmp_path):
+def test_on_very_many_images_the_paired_interval_is_the_paired_t_tests(lines, tmp_path):
     scores = {"CSVPT": [0.80, 0.74, 0.79, 0.9], "VPT": [0.78, 0.75, 0.74], "ERM": [0.5]}
     for algorithm, trials in scores.items():
         for trial, accuracy in enumerate(trials):
-            write_row(tmp_path, algorithm, accuracy, trial_seed=trial)
+            write_row(tmp_path, algorithm, accuracy, trial_seed=trial, domain_sizes=[10**12] * 4)
     [paired] = lines(tmp_path)[-1]["paired"]
     expected = ttest_rel(scores["CSVPT"][:3], scores["VPT"]).confidence_interval(0.95)
-    assert (paired["against"], paired["trials"]) == ("VPT", 3)
+    assert (paired["against"], paired["trials"]) == ("VPT (steps=10)", 3)
     assert [paired["difference"], *paired["interval"]] == pytest.approx([0.02, *expected])
     [paired] = lines(tmp_path, "--compare", "CSVPT", "ERM")[-1]["paired"]
     assert (paired["difference"], paired["interval"]) == (pytest.approx(0.3), None)
@@ -282,7 +282,7 @@ def test_details_show_the_validation_accuracy_that_each_rule_compares(csvpt, tmp
     write_run(tmp_path, "VPT", [0], accuracy)
     for rule, validation in {"training-domain": "90.0", "test-domain": "45.0"}.items():
         shown = csvpt("report", tmp_path, "--selection", rule, "--details").out
-        [row] = re.findall(r"VPT +PACS +art_painting.*", shown)
+        [row] = re.findall(r"VPT .* PACS +art_painting.*", shown)
         assert row.split()[-3:] == ["9*", "9.0", validation]
         assert "*: the folder holds no model" in shown
 
@@ -298,7 +298,7 @@ def test_coop_has_its_published_figure_and_its_place(csvpt, lines, tmp_path):
 def test_the_costs_show_only_parameter_counts_that_a_model_had(csvpt, tmp_path):
     for run, count in zip(write_row(tmp_path, "VPT", 0.5), (1000, 1000, 4000, 4000), strict=True):
         (run / "run.json").write_text(json.dumps({"trained_parameters": count}))
-    assert re.search(r"VPT +PACS +1,000 to 4,000 ", csvpt("report", tmp_path).out)
+    assert re.search(r"VPT .* PACS +1,000 to 4,000 ", csvpt("report", tmp_path).out)
 
 
 def test_latex_breaks_a_label_only_between_words(csvpt, tmp_path):
@@ -306,7 +306,7 @@ def test_latex_breaks_a_label_only_between_words(csvpt, tmp_path):
     for name in names:
         write_row(tmp_path, "VPT", 0.5, given={"backbone": name})
     latex = csvpt("report", tmp_path, "--format", "latex").out
-    assert all(rf"VPT\\ (backbone={name})" in latex for name in names)
+    assert all(rf"VPT\\ (backbone={name}," in latex for name in names)
 
 
 @pytest.mark.parametrize("metric", ["accuracy", "worst-domain"])

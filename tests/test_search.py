@@ -83,10 +83,9 @@ def test_a_stock_algorithm_draws_its_own_hparams_or_is_said_to_be_pinned(
     csvpt(*command)
     assert all(note in csvpt("report", tmp_path / "out").out for note in notes)
     lines = [*map(json.loads, csvpt("report", tmp_path / "out", "--json").out.splitlines())]
-    assert {(x["algorithm"], str(x["conditions"])) for x in lines} == {
-        ("CORAL", "{}"),
-        ("Mixup", "{}"),
-    }
+    labels = {x["algorithm"]: x["conditions"] for x in lines}
+    assert labels["CORAL"]["mmd_gamma"] == labels["Mixup"]["mixup_alpha"] == "searched"
+    assert not labels["CORAL"].keys() & {"weight_decay", "resnet18"}  # pinned at their defaults
     assert "mmd_gamma" in lines[-1]["chosen"][0]["searched"]
     write("CORAL Mixup", "[search.CORAL]\nmmd_gamma = [1, 2]", "n_hparams = 2")
     assert "other settings" in csvpt(*command, status=2).err
@@ -126,7 +125,7 @@ def test_a_grid_runs_an_algorithm_once_for_what_it_ignores(
         csvpt("sweep", file, "--data-dir", data.parent, "--out", tmp_path / "out")
     assert len(list(tmp_path.glob("out/*/*/done"))) == 4
     shown = csvpt("report", tmp_path / "out", "--selection", "oracle").out
-    assert len(re.findall(r"VPT \(n_prompts=\d\) - LinearProbe ", shown)) == 3
+    assert len(re.findall(r"VPT \(.*n_prompts=\d.*\) - LinearProbe ", shown)) == 3
 
 
 def test_one_source_gives_a_table_of_sources_by_targets(write, csvpt, data, in_process, tmp_path):
@@ -140,8 +139,8 @@ def test_one_source_gives_a_table_of_sources_by_targets(write, csvpt, data, in_p
     cells = [100 * record[f"env{i}_in_acc"] for i in (0, 2, 3)]
     expected = " +".join(f"{cell:.1f}" for cell in (*cells, np.mean(cells)))
     shown = csvpt("report", tmp_path / "out", "--selection", "training-domain").out
-    assert len(records) == 8 and re.search(rf"LogisticProbe +cartoon +{expected}\n", shown)
-    assert re.search(r"^LogisticProbe( +[\d.]+){5} +1$", shown, re.M)
+    assert len(records) == 8 and re.search(rf"LogisticProbe .* cartoon +{expected} ", shown)
+    assert re.search(r"^LogisticProbe \(.*\)( +[\d.]+){5} +1 +1 +0$", shown, re.M)
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,9 @@
 
 import json
 import re
+import shutil
 from contextlib import nullcontext
+from pathlib import Path
 
 import pytest
 from support import needs_domainbed, outcomes, python, read_records
@@ -10,7 +12,9 @@ from support import needs_domainbed, outcomes, python, read_records
 from domainbed_csvpt import fit
 from domainbed_csvpt.runs.folder import RunFolder
 from domainbed_csvpt.runs.records import validation_accuracy
+from domainbed_csvpt.sweep.engines.base import JobResult
 from domainbed_csvpt.sweep.halving import rungs_of
+from domainbed_csvpt.sweep.jobs import Job
 from domainbed_csvpt.sweep.runner import ENGINES
 
 
@@ -86,6 +90,61 @@ def test_halving_keeps_the_better_half_in_any_order_and_over_a_crash(
     assert len(list(tmp_path.glob("halved/*/model.safetensors"))) == 8
     tables = python("-m", "domainbed.scripts.collect_results", "--input_dir", tmp_path / "halved")
     assert re.search(r"\nVPT +[\d.]+ \+/- 0.0", tables.stdout)
+
+
+@needs_domainbed
+def test_halving_waits_for_a_killed_draw_and_a_second_launcher_changes_nothing(
+    sweep, csvpt, in_process, tmp_path, monkeypatch
+):
+    unbroken = sweep("unbroken")
+    best = max(unbroken, key=lambda draw: len(unbroken[draw]))
+
+    def killing(tasks):
+        for task in tasks:
+            is_killed = Job.read(Path(task.folder)).args["hparams_seed"] == best and task.until == 4
+            yield [JobResult(task.folder, "failed", "signal 9") if is_killed else task()]
+
+    def twice(tasks):  # another launcher has run each call just before
+        yield from ([task() and task()] for task in tasks)
+
+    monkeypatch.setitem(ENGINES, "csvpt", lambda: nullcontext(killing))
+    assert "3 jobs wait" in sweep("killed", status=1)
+    monkeypatch.setitem(ENGINES, "csvpt", lambda: nullcontext(twice))
+    assert sweep("killed") == sweep("twice") == unbroken
+
+    # One draw alone, or a search that has lost a folder, decides nothing.
+    monkeypatch.setitem(ENGINES, "csvpt", lambda: nullcontext(lambda tasks: 1 / 0))
+    with pytest.raises(ZeroDivisionError):
+        sweep("parts")
+    monkeypatch.setitem(ENGINES, "csvpt", lambda: nullcontext(twice))
+    first, second, *_ = sorted((tmp_path / "parts").iterdir())
+    assert "1 jobs wait" in csvpt("resume", first, status=1).err
+    shutil.rmtree(second)
+    assert "7 jobs wait" in csvpt("resume", tmp_path / "parts", status=1).err
+    assert sweep("parts") == unbroken
+
+
+@needs_domainbed
+def test_halving_refuses_another_number_of_draws_but_takes_more_trials(sweep, in_process):
+    before = sweep("out", "--set", "n_hparams=4")
+    for count in (2, 8):
+        assert "set n_hparams to 4" in sweep("out", "--set", f"n_hparams={count}", status=2)
+    assert sweep("out", "--set", "n_hparams=4") == before
+    sweep("out", "--set", "n_hparams=4", "--set", "n_trials=2")
+
+
+@needs_domainbed
+def test_a_draw_that_diverges_loses_the_halving(sweep, csvpt, in_process, tmp_path):
+    with (tmp_path / "s.toml").open("a") as file:
+        file.write("\n[search]\nlr = [1e38, 1e-3, 1e-2]")
+    error = sweep("out", status=1)
+    assert "not finite" in error and "wait" not in error
+    ends = {
+        done.parent: read_records(done.parent)[-1]["step"] for done in tmp_path.glob("out/*/done")
+    }
+    assert len(ends) + error.count("not finite") == 8 and [*ends.values()].count(16) == 1
+    assert csvpt("resume", tmp_path / "out", status=1).err.count("not finite") == 8 - len(ends)
+    assert {done.parent for done in tmp_path.glob("out/*/done")} == ends.keys()
 
 
 @needs_domainbed

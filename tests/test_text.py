@@ -15,6 +15,7 @@ from support import (
     clip_config,
     configured,
     draw_dataset,
+    fit_any,
     needs_domainbed,
     new_method,
     read_records,
@@ -119,7 +120,7 @@ def test_zero_shot_is_clips_own_rule_and_the_tower_is_dropped(clip, monkeypatch)
 
 
 def test_a_stored_model_predicts_without_the_text_tower(data, small, tmp_path, monkeypatch):
-    model = fit(data, tmp_path, algorithm="ZeroShot", steps=2, **small)
+    model = fit_any(data, tmp_path, algorithm="ZeroShot", steps=2, **small)
     monkeypatch.setattr(class_text, "load_text_tower", None)
     class_text._text_head.cache_clear()
     x = torch.randn(2, 3, 32, 32)

@@ -33,7 +33,6 @@ _SOURCES = {
     "timm": (".from_timm", "config.json and model.safetensors"),
     "hf": (".from_hf", "model.safetensors and its .json files"),
 }
-NAME_STARTS = ("clip-", "siglip-", "siglip2-", *(f"{source}:" for source in _SOURCES))
 
 _latest: dict[tuple[str, int | None], Backbone] = {}
 
@@ -44,6 +43,17 @@ def canonical_name(name: str) -> str:
     if place and (folder := Path(place).expanduser()).is_dir():
         return f"{source}:{folder.absolute()}"
     return name
+
+
+def is_backbone_name(name: object) -> bool:
+    return name in [*_SHORT_FORMS] or str(name).startswith(tuple(f"{s}:" for s in _SOURCES))
+
+
+def unknown_backbone(name: object) -> InputError:
+    return InputError(
+        f"unknown backbone {name!r}: write {', '.join(_SHORT_FORMS)}, or open_clip:, timm: or "
+        "hf: followed by a name or a folder"
+    )
 
 
 def short_name(name: str) -> str:
@@ -166,10 +176,7 @@ def _reading(name: str) -> Iterator[tuple[ModuleType, str]]:
     """Yield the module that reads this name and the rest of the name. Failures become one line."""
     source, _, place = _SHORT_FORMS.get(name, name).partition(":")
     if source not in _SOURCES or not place:
-        raise InputError(
-            f"unknown backbone {name!r}: write {', '.join(_SHORT_FORMS)}, or open_clip:, timm: or "
-            "hf: followed by a name or a folder"
-        )
+        raise unknown_backbone(name)
     if place.startswith(("/", ".", "~")) and not Path(place).is_dir():
         raise InputError(f"backbone {name}: there is no folder {place}")
     module, files = _SOURCES[source]

@@ -16,7 +16,7 @@ from ..methods.stored_model import STEPS_TO_CHECK, check_stored_model
 from ..training.evaluate import check_finite
 from .baselines import adapt_stock_algorithms
 from .names import exiting_on_mistakes, warn_taken
-from .settings import check_rgb, resolve
+from .settings import check_images, resolve
 
 
 class MethodAlgorithm(algorithms.Algorithm):
@@ -30,7 +30,7 @@ class MethodAlgorithm(algorithms.Algorithm):
         hparams: dict[str, Any],
     ) -> None:
         super().__init__(input_shape, num_classes, num_domains, hparams)
-        check_rgb(input_shape, self.csvpt_name)
+        check_images(input_shape, self.csvpt_name)
         hparams[ALGORITHM_KEY] = self.csvpt_name
         backbone, settings = resolve(hparams)
         numbers = [str(label) for label in range(num_classes)]

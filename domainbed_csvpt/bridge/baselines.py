@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from ..display import notify
 from ..errors import InputError
 from ..hardware import default_device
-from .settings import uses_our_backbone
+from .settings import check_foreign_backbone, uses_our_backbone
 
 
 def check_can_fine_tune(algorithm_class: type, *, has_cuda: bool) -> None:
@@ -57,6 +57,7 @@ def adapt_stock_algorithms(algorithms: Any) -> None:
         stock_init(self, *args, **kwargs)
         if uses_our_backbone(getattr(self, "hparams", None) or {}):
             check_can_fine_tune(type(self), has_cuda=torch.cuda.is_available())
+        check_foreign_backbone(type(self), getattr(self, "hparams", None) or {})
 
     algorithms.Algorithm.__init__ = __init__
     if hasattr(algorithms, "IGA"):

@@ -18,13 +18,14 @@ from ..data.splits import check_splits
 from ..errors import InputError, describe
 from ..hardware import default_device
 from ..methods.registry import find_method
-from ..sweep.halving import rungs_of
+from ..sweep.halving import rungs_of, searches
 from ..sweep.jobs import Job
 from ..training.activations import Activations, activations_for
 from ..training.plan import Plan
 from ..training.timing import seconds_an_image, seconds_to_store, seconds_to_train
 from .baselines import device_for
-from .feeds import dataset_digest, domain_of
+from .feeds import dataset_digest, describe_dataset, domain_of
+from .image_folders import benchmark_of
 from .job import job_hparams, job_plan, open_dataset
 from .names import is_ours
 from .settings import resolve, uses_our_backbone
@@ -51,11 +52,12 @@ class DryRun:
         self._rates: dict[tuple[str, str], tuple[float, float]] = {}
         self._domains: dict[int, list[Domain]] = {}
         self._passes: set[tuple[str, int, int]] = set()
+        self._without_leaks: set[tuple[int, ...]] = set()
         self._prepared = {job.folder: self._prepare(job) for job in jobs}
 
     def completed(self, jobs: Sequence[Job]) -> list[Job]:
         """Return the jobs with their datasets' digests and the steps at which to halve."""
-        digests = {name: dataset_digest(dataset) for name, dataset in self.datasets.items()}
+        digests = {id(dataset): dataset_digest(dataset) for dataset, _ in self._opened.values()}
         plans = [self._prepared[job.folder].plan for job in jobs]
         rungs = [
             rungs_of(p.steps, p.checkpoint_freq) if j.args.get("halving") else []
@@ -65,10 +67,15 @@ class DryRun:
             raise InputError(
                 "halving needs a checkpoint between the first and the last: lower checkpoint_freq"
             )
-        return [
-            job.model_copy(update={"data_digest": digests[job.args["dataset"]], "rungs": own})
-            for job, own in zip(jobs, rungs, strict=True)
+        found = [digests[id(self._prepared[job.folder].dataset)] for job in jobs]
+        jobs = [
+            job.model_copy(update={"data_digest": digest, "rungs": own})
+            for job, digest, own in zip(jobs, found, rungs, strict=True)
         ]
+        for search in searches((job.folder, job) for job in jobs).values():
+            for job in search.values():
+                job.n_draws = len(search)
+        return jobs
 
     def seconds(self, job: Job) -> float:
         """Return the time of the job's steps and evaluations on this device, uncompiled."""
@@ -139,6 +146,10 @@ class DryRun:
         check_splits(
             sizes, prepared.plan.holdout_fraction, prepared.plan.test_envs, hparams["batch_size"]
         )
+        if (place := (id(dataset), *prepared.plan.test_envs)) not in self._without_leaks:
+            if not benchmark_of(dataset):
+                describe_dataset(dataset, prepared.plan.test_envs)
+            self._without_leaks.add(place)
         return prepared
 
 

@@ -13,10 +13,12 @@ from torchvision.datasets.folder import default_loader
 
 from ..config import AUGMENTATIONS, IMAGENET_MEAN, IMAGENET_STD
 from ..data.augment import CROP_AREA, GRAY_CHANCE, JITTER
+from ..data.checks import files_in_two_domains, shared_images
 from ..data.domains import Domain, digest
 from ..data.feeds import DatasetFeed, Feed, ImageFeed
 from ..errors import InputError
-from .image_folders import DomainImages
+from ..runs.identity import DOMAIN_SIZES_KEY, describe_images
+from .image_folders import DomainImages, benchmark_of
 
 _STEPS = {
     "crop": transforms.RandomResizedCrop,
@@ -48,6 +50,15 @@ def dataset_digest(dataset: Any) -> str:
     if all(isinstance(env, ImageFolder) for env in dataset):
         return digest([domain_of(env) for env in dataset])
     return "-".join(str(len(env)) for env in dataset)
+
+
+def describe_dataset(dataset: Any, test_envs: Sequence[int]) -> dict[str, Any]:
+    """Return what a run's `args` record of the images. Raise if a user's data leak a test image."""
+    if not all(isinstance(env, ImageFolder) for env in dataset):
+        return {DOMAIN_SIZES_KEY: list(map(len, dataset))}
+    domains, is_public = list(map(domain_of, dataset)), benchmark_of(dataset) is not None
+    shared = shared_images(files_in_two_domains(domains), test_envs, allowed=is_public)
+    return describe_images(domains, shared)
 
 
 def domain_of(env: Any) -> Domain:

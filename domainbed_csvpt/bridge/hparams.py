@@ -13,7 +13,7 @@ from ..methods.registry import find_method, origins, registered
 from ..methods.search import draw, extremes
 from ..methods.settings import configure, setting_owners
 from ..runs.identity import method_identity
-from .names import is_ours
+from .names import is_ours, refuse_federated, script_arguments, shorten_tracebacks
 from .settings import Unset
 
 _stock_hparams = hparams_registry._hparams
@@ -21,6 +21,9 @@ _stock_hparams = hparams_registry._hparams
 
 @wraps(_stock_hparams)
 def _hparams(algorithm: str, dataset: str, random_seed: int) -> dict[str, tuple[Any, Any]]:
+    if (args := script_arguments("train")) and args.algorithm == algorithm:  # its first call to us
+        shorten_tracebacks()
+        refuse_federated(algorithm)
     hparams = _stock_hparams(algorithm, dataset, random_seed)
     kind = registered().get(algorithm)
     if is_ours(algorithm):

@@ -19,6 +19,7 @@ from ..data.splits import check_test_domains
 from ..display import visible
 from ..errors import InputError
 from ..overrides import overridden
+from .named_datasets import naming_dataset
 from .settings import uses_our_backbone
 
 _STOCK_FOLDERS = {*BENCHMARKS, "SVIRO"}
@@ -76,11 +77,16 @@ def wrap_image_folders(datasets: Any) -> None:
     base.__init__ = __init__
 
 
+def benchmark_of(dataset: Any) -> str | None:
+    """Return the name of DomainBed's image-folder dataset that this is, or None for a user's."""
+    return next((c.__name__ for c in type(dataset).__mro__ if c.__name__ in _STOCK_FOLDERS), None)
+
+
 def _read(dataset: Any, root: Path, hparams: dict[str, Any]) -> tuple[list[Domain], list[str]]:
-    benchmark = next(
-        (c.__name__ for c in type(dataset).__mro__ if c.__name__ in _STOCK_FOLDERS), None
-    )
-    domains, classes = read_domains(root, as_domainbed=benchmark is not None)
+    if (benchmark := benchmark_of(dataset)) in BENCHMARKS:
+        BENCHMARKS[benchmark].check_folder(root)
+    with naming_dataset(type(dataset)):
+        domains, classes = read_domains(root, as_domainbed=benchmark is not None)
     if any(domain.split == "train" for domain in domains):
         raise InputError(
             f"{root} holds the splits {', '.join(domain.name for domain in domains)}, and "

@@ -26,18 +26,19 @@ from ..errors import InputError
 from ..hardware import describe_device
 from ..methods.plugins import HOW_TO_ADD
 from ..methods.registry import find_method, registered
-from ..runs.folder import STOCK_MODEL, Record, RunFolder
+from ..runs.folder import PLAN_KEY, STOCK_MODEL, Record, RunFolder
+from ..sweep.agreement import join_sweep
 from ..sweep.jobs import Job
 from ..sweep.progress import ProgressWriter
 from ..sweep.spec import DOMAINBEDS_SPACE
 from ..training.loop import Loop
 from ..training.plan import Plan
 from .baselines import device_for
-from .datasets import images_identity
-from .feeds import feed_for
+from .feeds import dataset_digest, describe_dataset, feed_for
 from .hparams import draw_values
-from .named_datasets import register_dataset
-from .settings import plain_values
+from .named_datasets import folder_of, register_dataset
+from .names import refuse_federated
+from .settings import loop_settings, plain_values
 
 
 def train_job(job: Job, run: RunFolder, until: int | None) -> bool:
@@ -63,15 +64,18 @@ def _train(job: Job, run: RunFolder, until: int | None) -> bool:
 
     dataset = open_dataset(job, hparams)
     plan = job_plan(args, hparams, dataset)
+    job.check_planned_on(dataset_digest(dataset))
+    length = {PLAN_KEY: {"steps": plan.steps, "checkpoint_freq": plan.checkpoint_freq}}
+    facts = describe_dataset(dataset, args["test_envs"]) | length
+    join_sweep(run.path, header := {"args": args | facts, "hparams": hparams})
     if ours:
         settings = parse_as(Settings, {"total_steps": hparams["total_steps"]})
         hparams["total_steps"] = settings.with_steps(plan.steps).total_steps
     n_sources = len(dataset) - len(args["test_envs"])
     algorithm = algorithm_class(dataset.input_shape, dataset.num_classes, n_sources, hparams)
-    kinds = hparams.get("augmentations", AUGMENTATIONS)
+    kinds = loop_settings(args["algorithm"], hparams).get("augmentations", AUGMENTATIONS)
     device = device_for(algorithm_class)
     feed = feed_for(dataset, args["test_envs"], plan.data_augmentation, device, kinds)
-    header = {"args": args | images_identity(dataset), "hparams": hparams}
     print(json.dumps(header, sort_keys=True))
     print(f"running on {describe_device(device)}")
     # Our wrapper waits for the device at every step, as stock `train` needs; its method doesn't.
@@ -103,10 +107,11 @@ def job_header(job: Job) -> Record:
     """Return the `args` and `hparams` that the job would record, without building its model."""
     _algorithm_class(job.args["algorithm"])
     dataset = open_dataset(job, hparams := job_hparams(job))
-    return {"args": images_identity(dataset), "hparams": hparams}
+    return {"args": describe_dataset(dataset, ()), "hparams": hparams}
 
 
 def _algorithm_class(name: str) -> Any:
+    refuse_federated(name)
     if name not in {*registered(), *vars(algorithms)}:
         raise InputError(f"it needs the algorithm {name}: {HOW_TO_ADD}")
     return vars(algorithms)[name]
@@ -114,7 +119,8 @@ def _algorithm_class(name: str) -> Any:
 
 def open_dataset(job: Job, hparams: dict[str, Any]) -> Any:
     name = job.args["dataset"]
-    if job.dataset_folder is not None:
+    # If the folder has moved, CSVPT_DATASETS may name its new place.
+    if job.dataset_folder and (Path(job.dataset_folder).is_dir() or not folder_of(name)):
         register_dataset(name, job.dataset_folder)
     if name not in vars(datasets):
         raise InputError(unknown("dataset", name, datasets.DATASETS))
@@ -149,4 +155,4 @@ def job_plan(args: dict[str, Any], hparams: dict[str, Any], dataset: Any) -> Pla
         "steps": args["steps"] or own_steps or dataset.N_STEPS,
         "checkpoint_freq": args["checkpoint_freq"] or dataset.CHECKPOINT_FREQ,
     }
-    return Plan.of(args | length, hparams, as_domainbed=True)
+    return Plan.of(args | length, loop_settings(args["algorithm"], hparams), as_domainbed=True)

@@ -3,26 +3,33 @@
 import shlex
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 from domainbed import command_launchers
 
 from ..errors import InputError, RunError
+from ..sweep import layout
 from ..sweep.jobs import Job, is_job
-from ..sweep.layout import check_unchanged
 from ..sweep.runner import ENGINES, run_jobs
 from .named_datasets import folder_of
-from .names import exiting_on_mistakes, script_arguments, warn_taken
+from .names import exiting_on_mistakes, refuse_federated, script_arguments, warn_taken
 
 
 def _launch(launcher: str, commands: Sequence[str]) -> None:
     with exiting_on_mistakes():
-        # This comes first, because a later `sweep launch` skips every job whose folder exists.
-        folders = [Job.from_command(command, folder_of).write() for command in commands]
+        jobs = [Job.from_command(command, folder_of) for command in commands]
+        for job in jobs:  # a later `sweep launch` would skip every job whose folder exists
+            with suppress(OSError):
+                job.folder.rmdir()
+        for name in {job.args["algorithm"] for job in jobs}:
+            refuse_federated(name)
+        moved = layout.moved(jobs)
         if args := script_arguments("sweep"):
             stored = sorted(filter(is_job, Path(args.output_dir).absolute().glob("*")))
-            check_unchanged(stored, args.algorithms)
+            layout.check_unchanged(stored, args.algorithms, jobs)
+        folders = layout.write([moved.get(job.folder, job) for job in jobs])
     if not folders:
         print("No new jobs. `csvpt resume OUTPUT_DIR` finishes incomplete ones.", file=sys.stderr)
         return

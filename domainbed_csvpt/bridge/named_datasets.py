@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -26,9 +27,22 @@ class _DomainNames:
             raise InputError(f"dataset {dataset_class.__name__}: there is no folder {folder}")
         names = sorted(set(one_spelling([domain.name for domain in subfolders(folder)]).values()))
         if len(names) < 2:
-            read_domains(folder)  # its error names the right path, if it finds one
+            with naming_dataset(dataset_class):
+                read_domains(folder)  # its error names the right path, if it finds one
             raise InputError(f"{folder} has one domain, and DomainBed needs another to leave out")
         return names
+
+
+@contextmanager
+def naming_dataset(dataset_class: type) -> Iterator[None]:
+    """Reword advice on the path to pass as DATA. A named dataset's folder is set elsewhere."""
+    try:
+        yield
+    except InputError as error:
+        if not hasattr(dataset_class, "csvpt_folder"):
+            raise
+        where = f" as the folder of {dataset_class.__name__}, in CSVPT_DATASETS or [folders]"
+        raise InputError(str(error).replace(" as DATA", where)) from None
 
 
 def register_from_environment() -> None:

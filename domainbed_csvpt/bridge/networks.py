@@ -9,12 +9,12 @@ from domainbed import networks
 from torch import Tensor, nn
 
 from ..model.tower import Tower
-from .settings import check_rgb, resolve, uses_our_backbone
+from .settings import check_images, resolve, uses_our_backbone
 
 
 class ViTFeaturizer(Tower):
     def __init__(self, input_shape: Sequence[int], hparams: dict[str, Any]) -> None:
-        check_rgb(input_shape, f"backbone {hparams['backbone']}")
+        check_images(input_shape, f"backbone {hparams['backbone']}")
         backbone, settings = resolve(hparams)
         super().__init__(backbone, settings.precision)
         self.n_outputs = backbone.n_features

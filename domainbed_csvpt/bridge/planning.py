@@ -11,22 +11,29 @@ from typing import Any
 from domainbed import algorithms, datasets, hparams_registry
 from domainbed.scripts import sweep as stock_sweep
 
-from ..config import ALGORITHM_KEY, SEARCH_KEY, unknown
+from ..config import SEARCH_KEY, unknown
 from ..data.benchmarks import BENCHMARKS
 from ..data.names import find_name
 from ..data.splits import seed_hash
 from ..errors import InputError
 from ..methods.base import Method
 from ..methods.registry import all_methods, find_method
-from ..methods.search import extremes
-from ..methods.settings import configure, ignored, setting_owners
-from ..runs.identity import CODE_KEY
+from ..methods.settings import configure, setting_owners, useless
+from ..runs.identity import NOT_SETTINGS
 from ..sweep.jobs import Job
 from ..sweep.spec import DOMAINBEDS_SPACE, EVERY_KEY, SweepFile
 from .baselines import check_can_fine_tune
 from .named_datasets import folder_of, register_dataset
 from .names import is_ours
-from .settings import FINE_TUNING_KEYS, registry_defaults, resolve, uses_our_backbone
+from .settings import (
+    FINE_TUNING_KEYS,
+    check_foreign_backbone,
+    loop_settings,
+    registry_defaults,
+    resolve,
+    unused_hparams,
+    uses_our_backbone,
+)
 
 _LEARNING_RATE = re.compile(r"lr(_\w)?|\w+_lr")
 
@@ -48,18 +55,7 @@ def plan_jobs(sweep: SweepFile, data_dir: Path | None, out: Path) -> list[Job]:
 
 def _points(sweep: SweepFile, algorithm: str) -> Iterator[tuple[str, SweepFile]]:
     trains = not (is_ours(algorithm) and find_method(algorithm).default_steps)
-    return sweep.distinct_points(algorithm, partial(_ignored, algorithm), steps=trains)
-
-
-def _ignored(algorithm: str, values: dict[str, Any]) -> set[str]:
-    if is_ours(algorithm):
-        return ignored(find_method(algorithm), values) | (values.keys() - setting_owners().keys())
-    used = registry_defaults(algorithm).keys() | FINE_TUNING_KEYS
-    if "lr_g" in used:  # an adversarial algorithm has its own learning rates and decays
-        used -= {"lr", "weight_decay"}
-    if uses_our_backbone(values):
-        used -= {"resnet18", "resnet50_augmix", "resnet_dropout"}
-    return values.keys() - used
+    return sweep.distinct_points(algorithm, partial(unused_hparams, algorithm), steps=trains)
 
 
 def domain_names(dataset: str) -> list[str]:
@@ -82,16 +78,19 @@ def _check_names(sweep: SweepFile, data_dir: Path | None) -> None:
 
 def _check_settings(sweep: SweepFile) -> None:
     known = {key for name in sweep.algorithms for key in registry_defaults(name)}
-    known = (known | setting_owners().keys()) - {ALGORITHM_KEY, SEARCH_KEY, CODE_KEY}
+    known = (known | setting_owners().keys()) - NOT_SETTINGS
     for (_, point), algorithm in product(sweep.points(), sweep.algorithms):
         given, spaces = point.settings(algorithm), point.spaces(algorithm)
         if invalid := [key for key in (*given, *spaces.keys() - {EVERY_KEY}) if key not in known]:
             raise InputError(unknown("setting", invalid[0], [*known, *SweepFile.model_fields]))
-        own = {key: space for key, space in spaces.items() if space != DOMAINBEDS_SPACE}
-        for trial in ({}, *({k: value} for k in own for value in extremes(own[k], k))):
-            values = {k: v for k, v in (given | trial).items() if k in setting_owners()}
+        for trial in point.extremes(algorithm):
+            values = loop_settings(algorithm, trial) if not is_ours(algorithm) else trial
+            values = {k: v for k, v in values.items() if k in setting_owners()}
             configure(find_method(algorithm) if is_ours(algorithm) else Method, values)
+            if not is_ours(algorithm):
+                check_foreign_backbone(vars(algorithms)[algorithm], trial)
     for name in sweep.algorithms:
+        sweep.refuse_useless(name, partial(_useless, name))
         own = sweep.search.get(name, {})
         drawable = {
             *_spaces(sweep, sweep.datasets[0], name),
@@ -99,6 +98,12 @@ def _check_settings(sweep: SweepFile) -> None:
         }
         if invalid := sorted(own.keys() - drawable):
             raise InputError(f"[search.{name}] has {invalid[0]}, but {name} can't draw that")
+
+
+def _useless(algorithm: str, values: dict[str, Any]) -> set[str]:
+    if is_ours(algorithm):
+        return useless(find_method(algorithm), values) | (values.keys() - setting_owners().keys())
+    return unused_hparams(algorithm, values)
 
 
 def _test_sets(sweep: SweepFile, dataset: str) -> tuple[list[list[int]], set[int]]:
@@ -151,7 +156,7 @@ def _draws_matter(algorithm: str, hparams: dict[str, Any]) -> bool:
     if not is_ours(algorithm) or (method := find_method(algorithm)).default_steps != 1:
         return True
     values = registry_defaults(algorithm) | hparams | {"total_steps": 1}
-    drawn = method.search.keys() - hparams.keys() - _ignored(algorithm, values)
+    drawn = method.search.keys() - hparams.keys() - unused_hparams(algorithm, values)
     return bool(drawn or hparams.get(SEARCH_KEY))
 
 
@@ -169,10 +174,9 @@ def _spaces(sweep: SweepFile, dataset: str, algorithm: str) -> dict[str, Any]:
     if spaces.pop(EVERY_KEY, None):
         spaces = {key: DOMAINBEDS_SPACE for key in stock if key not in given} | spaces
     # A setting is used if any draw of the other settings makes it so.
-    own = {key: extremes(s, key) for key, s in spaces.items() if s != DOMAINBEDS_SPACE}
-    base = registry_defaults(algorithm, dataset) | {key: v[-1] for key, v in own.items()} | given
-    trials = [base, *(base | {key: value} for key in own for value in own[key])]
-    unused = set.intersection(*(_ignored(algorithm, trial) for trial in trials))
+    own = {key for key, space in spaces.items() if space != DOMAINBEDS_SPACE}
+    trials = (registry_defaults(algorithm, dataset) | trial for trial in sweep.extremes(algorithm))
+    unused = set.intersection(*(unused_hparams(algorithm, trial) for trial in trials))
     return {k: s for k, s in spaces.items() if k not in unused and (k in own or k in stock)}
 
 
@@ -195,7 +199,7 @@ def _hparams(sweep: SweepFile, dataset: str, algorithm: str) -> tuple[dict[str, 
         given[SEARCH_KEY] = spaces
     if is_ours(algorithm):
         return given, []
-    free = {SEARCH_KEY, CODE_KEY, *defaults.get(SEARCH_KEY, ())}  # of a user's own algorithm
+    free = {*NOT_SETTINGS, *defaults.get(SEARCH_KEY, ())}  # of a user's own algorithm
     fixed = {
         key: value
         for key, value in defaults.items()
@@ -205,8 +209,8 @@ def _hparams(sweep: SweepFile, dataset: str, algorithm: str) -> tuple[dict[str, 
         # The jobs may run on machines with CUDA, so each job checks for that itself.
         check_can_fine_tune(algorithms.get_algorithm_class(algorithm), has_cuda=True)
         fixed["batch_size"] = resolve(dict(given))[1].batch_size  # the paper's, as for ours
-    elif unused := sorted(given.keys() & {"image_size", "precision"}):
+    elif unused := sorted(loop_settings(algorithm, given).keys() & {"image_size", "precision"}):
         raise InputError(f"{algorithm} takes {unused[0]} only with a backbone: set one")
     hparams = fixed | given
-    unsearched = hparams.keys() - spaces.keys() - _ignored(algorithm, hparams)
+    unsearched = hparams.keys() - spaces.keys() - unused_hparams(algorithm, hparams)
     return hparams, [key for key in _drawn_by_domainbed(algorithm, dataset) if key in unsearched]

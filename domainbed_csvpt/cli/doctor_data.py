@@ -41,6 +41,7 @@ def _check_benchmarks(data_dir: Path) -> None:
             _say(benchmark.name, f"not found: its folder is {folder}")
             continue
         try:
+            benchmark.check_folder(folder)
             _say(benchmark.name, _compared(benchmark, *read_domains(folder, as_domainbed=True)))
         except InputError as error:
             _say(benchmark.name, f"PROBLEM: {describe(error)}")
@@ -70,7 +71,7 @@ def _check_dataset(
             _say(benchmark.name, _compared(benchmark, listed, classes))
     faults = [("lacking", note) for note in lacking_classes(domains, classes)]
     faults += [("unreadable", cause) for cause in unreadable.values()]
-    leaks = files_in_two_domains(domains)
+    leaks = [[path for _, path in files] for files in files_in_two_domains(domains)]
     faults += [("leak", f"the same file: {' and '.join(paths)}") for paths in leaks]
     faults += _copies(at_depth(domains, settings.bit_depth), classes, settings, leaks)
     for kind, fault in faults or [("faults", "none")]:

@@ -23,7 +23,8 @@ def report(
     selection: Annotated[
         list[str] | None,
         Option(
-            help="Only training-domain, pooled, test-domain, oracle, leave-one-out or seen-domains."
+            help="Only this rule: training-domain, pooled, test-domain, oracle, leave-one-out, "
+            "last or seen-domains."
         ),
     ] = None,
     compare: Annotated[

@@ -10,6 +10,7 @@ from ..automl.wording import findings_in_words, tried_in_words
 from ..data.names import split_roles
 from ..display import text_table, visible
 from ..runs.folder import CARD, DESCRIPTION, RunFolder
+from ..runs.official_splits import find_test_rows, whole_accuracy
 from ..runs.records import select, validation_accuracy
 from ..training.confusion import PICTURE, class_totals, read_confusion
 
@@ -27,11 +28,17 @@ def print_summary(run: RunFolder) -> None:
     )
     domains = [visible(name) for name in description["domains"]]
     width = max(map(len, domains))
-    test = "test split" if split_roles(description["domains"]) else "test domain"
+    tests, rows_of = record["args"]["test_envs"], find_test_rows(record)
+    test = "test split" if split_roles(description["domains"]) and not rows_of else "test domain"
+    roles = {n: test if i in tests else "test rows of a seen domain" for i, n in rows_of.items()}
     for i, name in enumerate(domains):
-        is_test = i in record["args"]["test_envs"]
-        accuracy = record[f"env{i}_in_acc" if is_test else f"env{i}_out_acc"]
-        print(f"  {name:<{width}}  {accuracy:6.1%}  {test if is_test else 'held out'}")
+        if i in roles:
+            accuracy, role = whole_accuracy(record, i), roles[i]
+        elif i in tests:
+            accuracy, role = record[f"env{i}_in_acc"], "its other rows" if i in rows_of else test
+        else:
+            accuracy, role = record[f"env{i}_out_acc"], "held out"
+        print(f"  {name:<{width}}  {accuracy:6.1%}  {role}")
     if confusion := read_confusion(run.path):
         totals = [(counts, class_totals(counts)) for counts in confusion.values()]
         rows = [

@@ -1,10 +1,14 @@
 """Describes the paper's five datasets, and finds how a user's copy differs from them."""
 
 import re
+import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
+from pathlib import Path
 
 from ..errors import InputError
+from .listing import subfolders
 
 
 @dataclass(frozen=True)
@@ -19,6 +23,30 @@ class Benchmark:
 
     def is_whole(self, sizes: Mapping[str, int]) -> bool:
         return sizes in (self.sizes, self.other_sizes)
+
+    def check_folder(self, folder: Path) -> None:
+        """Raise if the folder is missing, or has the domains further down, as downloads do."""
+        if not folder.is_dir():
+            raise InputError(
+                f"there is no folder {folder}: the data folder should be the one that holds "
+                f"{self.folder}, which holds the domains"
+            )
+        children = [] if self._holds_domains(folder) else subfolders(folder)
+        for inner in chain(children, (below for child in children for below in subfolders(child))):
+            if self._holds_domains(inner):
+                aside = folder.with_name(f"{folder.name}-download")
+                while aside.exists():
+                    aside = aside.with_name(f"{aside.name}-2")
+                moves = (folder, aside), (aside / inner.relative_to(folder), folder)
+                command = " && ".join(shlex.join(["mv", *map(str, move)]) for move in moves)
+                raise InputError(
+                    f"{self.name}'s domains must lie directly in {folder}, and they are in "
+                    f"{inner}. To move them there, run: {command}"
+                )
+
+    def _holds_domains(self, folder: Path) -> bool:
+        names = [child.name for child in subfolders(folder)]
+        return all(any(_may_be(name, domain) for name in names) for domain in self.sizes)
 
     def check_domains(self, names: Sequence[str]) -> None:
         """Raise if the names don't match in sorted order, since DomainBed goes by position."""

@@ -4,6 +4,7 @@ import hashlib
 import math
 import os
 import shutil
+import zlib
 from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -21,12 +22,14 @@ from ..files import file_digest, replacing
 from ..hardware import usable_cores
 from .domains import Domain
 from .images import decode, row_type
+from .splits import Indices
 
 DEFAULT_GB = 50
 _PREFIX = "csvpt-images-"
 ROWS_PREFIX = "csvpt-rows-"
 _LOCK = ".csvpt-images.lock"
-_VERSION = 3  # changes with what `decode` gives
+_VERSION = 4  # changes with what `decode` gives
+_FIELDS = ("plain", "large", "extent")  # in the order of a row's checksums
 _CHUNK = 256  # images in memory at a time
 
 
@@ -67,10 +70,10 @@ class ImageCache:
 
     @contextmanager
     def locked(self, name: str) -> Iterator[None]:
-        """Hold the lock `name` while writing to the cache."""
+        """Hold the lock `name` while writing to the cache. If it is deleted, the writing ends."""
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
-            with FileLock(self.folder / name):
+            with FileLock(self.folder / name), suppress(FileNotFoundError):
                 yield
         except OSError as error:
             raise InputError(
@@ -101,7 +104,8 @@ class ImageCache:
     def _has_room_for(
         self, path: Path, needed: int, dataset: Sequence[Domain], kept: Sequence[Path]
     ) -> bool:
-        outdated = self.folder.glob(path.name.rpartition("-")[0] + "-*")
+        place, size = path.name.split("-")[-3:-1]
+        outdated = self.folder.glob(f"{_PREFIX}*-{place}-{size}-*")
         for leftover in [*outdated, *self.folder.glob(f".{_PREFIX}*.partial")]:
             with suppress(PermissionError):  # on Windows, while a job has it open
                 leftover.unlink(missing_ok=True)
@@ -139,16 +143,44 @@ def mapped(path: Path, domain: Domain, size: int) -> NDArray[Any] | None:
         return None
 
 
+def read_cached(
+    path: Path, domain: Domain, size: int, indices: Indices, fields: Sequence[str]
+) -> list[NDArray[Any]] | None:
+    """Return these fields of some images, or None if the file is missing or damaged.
+
+    The file is mapped for each call, because hundreds of domains would use up the open files.
+    """
+    if (rows := mapped(path, domain, size)) is None:
+        return None
+    found, checksums = [rows[field][indices] for field in fields], rows["checksums"][indices]
+    del rows  # Windows can't remove a file that is mapped
+    for field, values in zip(fields, found, strict=True):
+        if list(map(_checksum, values, indices)) != checksums[:, _FIELDS.index(field)].tolist():
+            with suppress(OSError):  # the next job decodes it again
+                path.unlink()
+            return None
+    return found
+
+
+def _checksum(values: NDArray[Any], index: int) -> int:
+    """Return a checksum that also depends on the image's place in the file."""
+    return zlib.crc32(values.data, int(index))
+
+
 def _is_unchanged(domain: Domain) -> bool:
     """Return whether the files are still those that the domain's signature was taken of."""
     return replace(domain).signature == domain.signature
 
 
 def _decode_into(path: Path, domain: Domain, size: int) -> None:
+    def as_bytes(index: int) -> bytes:
+        row = decode(domain.paths[index], size, domain)
+        row["checksums"] = [_checksum(row[field], index) for field in _FIELDS]
+        return row.tobytes()
+
+    everything = range(len(domain.paths))
     with replacing(path) as file, ThreadPoolExecutor(usable_cores()) as pool:
-        for start in range(0, len(domain.paths), _CHUNK):
-            chunk = domain.paths[start : start + _CHUNK]
-            for row in pool.map(lambda image: decode(image, size, domain), chunk):
-                file.write(row.tobytes())
+        for start in everything[::_CHUNK]:
+            file.writelines(pool.map(as_bytes, everything[start : start + _CHUNK]))
     if not _is_unchanged(domain):
         path.unlink()

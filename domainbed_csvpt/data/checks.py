@@ -3,14 +3,13 @@
 import json
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 
 from ..display import progress_bar
 from ..errors import InputError
-from ..files import file_digest
 from ..hardware import usable_cores
 from .cache import ImageCache
 from .decoding import PEAK, looks_shallow, open_image, refusing_truncated_files, shallow_error
@@ -27,9 +26,10 @@ def unreadable_images(domains: Sequence[Domain]) -> dict[str, str]:
     for domain in domains:
         cache_file = cache.folder / f"csvpt-checked-2-{domain.place}.json"
         to_check: Sequence[int] = range(len(domain.paths))
-        with suppress(OSError, ValueError, KeyError):
+        with suppress(OSError, ValueError, LookupError, TypeError):
             if cache.limit:
-                to_check = json.loads(cache_file.read_bytes())[domain.signature.state]
+                bad = json.loads(cache_file.read_bytes())[domain.signature.state]
+                to_check = [to_check[i] for i in bad]
         found, peaks = _try_reading(domain, to_check)
         if domain.bit_depth is None:
             _refuse_shallow(domain, peaks)
@@ -51,21 +51,36 @@ def lacking_classes(domains: Sequence[Domain], classes: Sequence[str]) -> Iterat
         yield f"domain {domain.name} has no images of {', '.join(lacking)}"
 
 
-def files_in_two_domains(domains: Sequence[Domain]) -> list[list[str]]:
-    """Return groups of files with the same bytes. Only files of the same size are read."""
-    by_size = defaultdict(list)
-    for domain in domains:
-        for path in domain.paths:
-            by_size[os.path.getsize(path)].append((domain.name, path))
-    by_content = defaultdict(list)
-    for files in filter(_spans_domains, by_size.values()):
-        for name, path in files:
-            by_content[file_digest(path)].append((name, path))
-    return [[path for _, path in files] for files in by_content.values() if _spans_domains(files)]
+def files_in_two_domains(domains: Sequence[Domain]) -> list[list[tuple[int, str]]]:
+    """Return groups of files with the same bytes. A file is its domain's number and its path."""
+    cache, by_content = ImageCache.from_environment(), defaultdict(list)
+    for number, domain in enumerate(domains):
+        for path, digest in zip(domain.paths, cache.digests(domain).tolist(), strict=True):
+            by_content[digest].append((number, path))
+    return [files for files in by_content.values() if files[0][0] != files[-1][0]]
 
 
-def _spans_domains(files: Sequence[tuple[str, str]]) -> bool:
-    return len({name for name, _ in files}) > 1
+def shared_images(
+    copies: Sequence[Sequence[tuple[int, str]]], tests: Collection[int], *, allowed: bool
+) -> list[int]:
+    """Return the domain of each test image that has a copy in a source domain.
+
+    `copies` are those of `files_in_two_domains`. They are `allowed` only in a public benchmark,
+    which must stay as other papers have it.
+    """
+    shared = [
+        (number, f"{path} and {source}")
+        for files in copies
+        if (source := next((path for number, path in files if number not in tests), None))
+        for number, path in files
+        if number in tests
+    ]
+    if shared and not allowed:
+        raise InputError(
+            f"{len(shared):,} of the test images would also be trained on, as {shared[0][1]} are "
+            "the same file: remove one of each pair, which csvpt doctor lists"
+        )
+    return [number for number, _ in shared]
 
 
 def _refuse_shallow(domain: Domain, peaks: Mapping[str, int | None]) -> None:

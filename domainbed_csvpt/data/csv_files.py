@@ -27,6 +27,7 @@ _ROLES = ("path", "label", "domain", "group")
 _SPLIT_HEADINGS = ("split", "set", "subset", "partition", "data set", "dataset", "usage", "phase")
 _DELIMITERS = ",;\t| "  # a spreadsheet uses the one of its language
 _TITLE_ROWS = 20
+_TEST_ROWS = " (test)"  # after the name of a domain that also has other rows
 _MISSING = {"", "nan", "NaN", "null", "NULL", "N/A", "n/a", "#N/A", "<NA>"}
 _LIST_OR_OBJECT = re.compile(r"""\{.*\}|\[(.*["',].*|[\d. ]*)\]|\(['"].*['"],?\)""", re.DOTALL)
 
@@ -78,6 +79,12 @@ def read_table(
     return [replace(domain, groups=groups) for domain in domains], classes
 
 
+def domains_of_test_rows(names: Sequence[str]) -> dict[int, int]:
+    """Map the number of each name such as `art (test)` to the number of its domain, `art`."""
+    numbers = {name + _TEST_ROWS: i for i, name in enumerate(names)}
+    return {i: numbers[name] for i, name in enumerate(names) if name in numbers}
+
+
 def _folder_and_name(path: str) -> tuple[str, ...]:
     return path.rpartition(os.sep)  # it sorts like os.path.split, and is much quicker
 
@@ -90,7 +97,7 @@ def _apply_splits(rows: Sequence[Row]) -> set[str]:
     for row in rows if roles and None in trained else ():
         row["domain"] = row["split"] or "train"
     for row in tested:
-        row["domain"] += " (test)" if row["domain"] in trained else ""
+        row["domain"] += _TEST_ROWS if row["domain"] in trained else ""
     return {row["domain"] for row in tested}
 
 

@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
 from ..config import AUGMENTATIONS, EVAL_BATCH_SIZE
 from ..hardware import usable_cores
 from . import augment
-from .cache import ImageCache, mapped
+from .cache import ImageCache, read_cached
 from .domains import Domain, digest, sizes_of
 from .images import decode, normalise, to_floats
 from .splits import Indices
@@ -108,9 +108,8 @@ class ImageFeed:
 
     def _read(self, domain: int, indices: Indices, fields: Sequence[str]) -> list[Any]:
         files, path = self.domains[domain], self._cached[domain]
-        # It is mapped for each batch, because hundreds of domains would use up the open files.
-        if path and (cached := mapped(path, files, self.size)) is not None:
-            return [cached[field][indices] for field in fields]
+        if path and (cached := read_cached(path, files, self.size, indices, fields)):
+            return cached
         rows = [decode(files.paths[i], self.size, files, fields) for i in indices]
         return [np.stack([row[field] for row in rows]) for field in fields]
 

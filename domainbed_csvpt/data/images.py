@@ -20,11 +20,11 @@ def row_type(size: int) -> np.dtype:
 
     `plain` is what evaluation sees. `large` is what random crops are cut from: large enough
     that the smallest square crop is not magnified. `extent` is the file's width and height.
+    The cache fills `checksums`, with one for each of those three.
     """
     large = math.ceil(size / math.sqrt(CROP_AREA[0]))
-    return np.dtype(
-        [("plain", "u1", (size, size, 3)), ("large", "u1", (large, large, 3)), ("extent", "<i4", 2)]
-    )
+    planes = [("plain", "u1", (size, size, 3)), ("large", "u1", (large, large, 3))]
+    return np.dtype([*planes, ("extent", "<i4", 2), ("checksums", "<u4", 3)])
 
 
 def plain_pixels(image: Image.Image, size: int) -> NDArray[np.uint8]:
@@ -53,6 +53,13 @@ def decode(
 def to_floats(pixels: Tensor) -> Tensor:
     """Convert bytes of shape [B, H, W, 3] to values from 0 to 1 of shape [B, 3, H, W]."""
     return pixels.permute(0, 3, 1, 2).contiguous() / 255
+
+
+def as_rgb(images: Tensor) -> Tensor:
+    """Return [B, 3, H, W] images. Grey is repeated, and two channels are red and green."""
+    if images.shape[1] == 2:
+        return torch.cat([images, torch.zeros_like(images[:, :1])], dim=1)
+    return images.expand(-1, 3, -1, -1) if images.shape[1] == 1 else images
 
 
 def normalise(images: Tensor) -> Tensor:

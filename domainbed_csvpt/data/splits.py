@@ -59,3 +59,27 @@ def check_splits(
                 f"batch_size {batch_size} is more than the {size - held} training images of "
                 f"domain {name}: set batch_size to {size - held} or less"
             )
+
+
+def check_unlabeled(
+    sizes: Mapping[str, int],
+    holdout: float,
+    share: float,
+    test_envs: Sequence[int],
+    *,
+    adapts: bool,
+    batch_size: int = 1,
+) -> None:
+    """Raise unless each test domain's unlabeled `share` fills a batch, or is unused and empty."""
+    if not 0 <= share < 1:
+        raise InputError(f"uda_holdout_fraction is {share}, but should be from 0 to below 1")
+    tested = {name: size for i, (name, size) in enumerate(sizes.items()) if i in test_envs}
+    counts = {name: int((size - int(size * holdout)) * share) for name, size in tested.items()}
+    if adapts and not any(counts.values()):
+        raise InputError("domain adaptation has no unlabeled images: set uda_holdout_fraction")
+    for name, count in counts.items():
+        if 0 < count < batch_size:
+            raise InputError(
+                f"batch_size {batch_size} is more than the {count} unlabeled images of domain "
+                f"{name}: set batch_size to {count} or less, or raise uda_holdout_fraction"
+            )

@@ -9,15 +9,15 @@ import numpy as np
 
 from ..config import DOMAINS_KEY
 from ..display import notify
-from ..errors import RunError
+from ..errors import Diverged, RunError
 from ..hardware import seeded
 from ..methods.rounds import SERVER_ONLY, FederatedTask, Tensors, Update
-from ..runs.folder import Record, RunFolder
+from ..runs.folder import DROPPED_KEY, Record, RunFolder
+from ..runs.integrity import NOT_FINITE
 from ..runs.predictions import Predictions
 from ..runs.records import History
 
 _MOST_EMPTY_ROUNDS = 5  # in a row
-_DROPPED_KEY = "left_out"  # in records and checkpoints: the clients that sent no usable update
 _SAVED = ("state", "round", "empty_rounds", "pending")
 
 
@@ -46,7 +46,11 @@ class Server:
     def __init__(
         self, task: FederatedTask, clients: Clients, run: RunFolder, header: Record
     ) -> None:
-        self.task, self.clients, self.history = task, clients, History(run, header)
+        self.task, self.clients, self.history = (
+            task,
+            clients,
+            History(run, header, task.settings.patience),
+        )
         self.state = first_state(task)
         self.round = self.empty_rounds = 0
         self.pending: list[dict[str, Any]] = []  # of the rounds since the last record
@@ -71,12 +75,20 @@ class Server:
             on_round(self.round)
             if until is not None and until < self.round < self.task.rounds and not self.pending:
                 return False
+        self._check_not_diverged()
         if self.round < self.task.rounds:
             self.history.mark_stopped()
         domains = header["hparams"][DOMAINS_KEY]
         self.history.store_best(self.task.method, self.task.settings, domains)
         self.history.finish(sum(tensor.numel() for tensor in self._shared().values()))
         return True
+
+    def _check_not_diverged(self) -> None:
+        """Raise if too many updates were not finite to blame a few faulty clients for it."""
+        asked = self.round * min(self.task.settings.clients_per_round, len(self.clients.names))
+        dropped = (update for record in self.history.records for update in record[DROPPED_KEY])
+        if 2 * (count := sum(update["cause"].endswith(NOT_FINITE) for update in dropped)) > asked:
+            raise Diverged(f"{count} of {asked} updates were not finite: lower lr")
 
     def _shared(self) -> Tensors:
         return {name: x for name, x in self.state.items() if not name.startswith(SERVER_ONLY)}
@@ -98,7 +110,7 @@ class Server:
             elif isinstance(reply, Update):
                 updates.append(reply)
         measures: dict[str, Any] = {
-            _DROPPED_KEY: dropped,
+            DROPPED_KEY: dropped,
             "bytes_down": count * _bytes(shared),
             "bytes_up": sum(_bytes(update.tensors) for update in updates),
             **self.clients.measures(),
@@ -117,7 +129,7 @@ class Server:
     def _score(self) -> None:
         stored = self.task.steps.stored(self.task, self.state)
         record: Record = {"step": self.round - 1, **self.clients.score(stored)}
-        record[_DROPPED_KEY] = [c for round_ in self.pending for c in round_.pop(_DROPPED_KEY)]
+        record[DROPPED_KEY] = [c for round_ in self.pending for c in round_.pop(DROPPED_KEY)]
         for name in {name for round_ in self.pending for name in round_}:
             record[name] = float(np.mean([r[name] for r in self.pending if name in r]))
         self.history.add(record, stored)
@@ -143,10 +155,10 @@ def fault_in(update: Update, shared: Tensors) -> str | None:
         if tensor.dtype != shared[name].dtype:
             return f"its {name} is {tensor.dtype}, not {shared[name].dtype}"
         if not tensor.isfinite().all():
-            return f"its {name} is not finite"
+            return f"its {name} {NOT_FINITE}"
     if type(update.size) is not int or update.size < 1:
         return f"it claims {update.size!r} images"
-    return None if math.isfinite(update.loss) else "its loss is not finite"
+    return None if math.isfinite(update.loss) else f"its loss {NOT_FINITE}"
 
 
 def _bytes(tensors: Tensors) -> int:

@@ -10,9 +10,10 @@ from ..config import HOLDOUT_FRACTION
 from ..data.domains import Domain
 from ..data.splits import split_domain
 from ..display import notify
+from ..errors import Diverged
 from ..methods.registry import find_method
 from ..methods.rounds import FederatedTask, Tensors, Update
-from ..methods.settings import configure
+from ..methods.settings import configure, refuse_ignored
 from ..model.class_text import as_words
 from ..runs.folder import RunFolder
 from ..runs.identity import as_begun, is_finished
@@ -20,7 +21,7 @@ from ..runs.predictions import Predictions
 from ..training.prepare import prepare
 from .client import ClientResult, feed_of, score, train_client
 from .partition import check_clients, partition
-from .server import Server
+from .server import Server, fault_in
 from .setup import federated_header, make_task
 
 
@@ -41,13 +42,15 @@ class Simulation:
         dataset: str | None = None,
         images: Path | None = None,
     ) -> None:
+        configure(method := find_method(algorithm, federated=True), given, federated=True)
+        if dataset is None and not RunFolder(out).has_begun:  # a sweep shares its settings
+            refuse_ignored(method, given, federated=True)
         given = as_begun(algorithm, given, RunFolder(out))
-        configure(find_method(algorithm, federated=True), given, federated=True)
         counts: dict[str, Any] = {"rounds": rounds, "checkpoint_freq": checkpoint_freq}
         data = prepare(source, out, test_domains, images=images, seed=seed, **counts)
         sources = [name for i, name in enumerate(data.names) if i not in data.tests]
         self.task = make_task(algorithm, data.classes, given, sources, rounds=rounds, seed=seed)
-        self.data = data = data.checked(self.task.settings, 1)
+        self.data = data = data.checked(self.task.settings, 1, dataset)
         training = {
             d.name: len(d.paths) - int(len(d.paths) * HOLDOUT_FRACTION) for d in data.domains
         }
@@ -97,6 +100,12 @@ class SimulatedClients:
             )
             for n in chosen
         }
+        for number, result in self._results.items():  # only the settings can be at fault here
+            if fault := fault_in(result.update, shared):
+                raise Diverged(
+                    f"in round {round_}, client {number} diverged ({fault}): lower lr, or set "
+                    "precision to fp32"
+                )
         self.private |= {n: result.private for n, result in self._results.items() if result.private}
         return {n: result.update for n, result in self._results.items()}
 

@@ -10,13 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from ..config import ROUNDS, ROUNDS_BETWEEN_CHECKPOINTS
+from ..data.csv_files import domains_of_test_rows
 from ..data.names import find_name
 from ..data.reading import list_data
 from ..display import text_table
 from ..errors import InputError
 from ..methods.registry import find_method
-from ..methods.settings import configure, ignored
+from ..methods.settings import configure, ignored, useless
 from ..runs.folder import Record, RunFolder
+from ..sweep.agreement import join_sweep
 from ..sweep.jobs import Job
 from ..sweep.progress import ProgressWriter
 from ..sweep.runner import Sweep
@@ -44,7 +46,10 @@ class FederatedSweep(Sweep):
 
     @staticmethod
     def train(job: Job, run: RunFolder, until: int | None) -> bool:
-        return _simulation(job).train(run, ProgressWriter(run.path, job.args["rounds"]), until)
+        simulation = _simulation(job)
+        job.check_planned_on(simulation.header["args"]["data_digest"])
+        join_sweep(run.path, simulation.header)
+        return simulation.train(run, ProgressWriter(run.path, job.args["rounds"]), until)
 
     @staticmethod
     def header(job: Job) -> Record:
@@ -54,6 +59,7 @@ class FederatedSweep(Sweep):
         method = find_method(algorithm, federated=True)
         for _, point in self.spec.points():
             configure(method, point.settings(algorithm), federated=True)
+        self.spec.refuse_useless(algorithm, partial(useless, method, federated=True))
         return self.spec.distinct_points(algorithm, partial(ignored, method, federated=True))
 
     def _jobs(self, dataset: str) -> Iterator[Job]:
@@ -62,11 +68,19 @@ class FederatedSweep(Sweep):
         if any(domain.split == "train" for domain in domains):
             raise InputError(f"{data} holds splits, not domains: a sweep needs domains")
         names = [domain.name for domain in domains]
-        asked = spec.test_domains or names
-        wanted = {find_name(f"test domain of {dataset}", name, names) for name in asked}
-        spec.check_size(len(spec.datasets) * len(spec.left_out(wanted, len(names))))
+        rows = domains_of_test_rows(names)  # every job scores these, so none is left out for them
+        numbers = [i for i, domain in enumerate(domains) if not (i in rows and domain.split)]
+        own = [names[i] for i in numbers]
+        wanted = {find_name(f"test domain of {dataset}", n, own) for n in spec.test_domains or own}
+        left_out = [[numbers[i] for i in tests] for tests in spec.left_out(wanted, len(own))]
+        spec.check_size(len(spec.datasets) * len(left_out))
         points = [(name, *point) for name in spec.algorithms for point in self._points(name)]
-        for (algorithm, place, point), tests in product(points, spec.left_out(wanted, len(names))):
+        for (algorithm, place, point), tests in product(points, left_out):
+            if not (tests or rows) and point.settings(algorithm).get("patience"):
+                raise InputError(
+                    "patience would stop on the held-out images that the protocol seen-domains "
+                    "reports: leave it out"
+                )
             args: dict[str, Any] = {
                 "kind": spec.kind,
                 "dataset": dataset,

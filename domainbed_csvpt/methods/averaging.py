@@ -42,11 +42,6 @@ class WithAveraging(Method):
         has_no_length = hparams.get("averaging") and not hparams.get("total_steps")
         return {"averaging": "exponential"} if has_no_length else {}
 
-    @classmethod
-    def check_for_stock_train(cls, settings: Any, steps: int) -> None:
-        if settings.averaging and settings.total_steps:
-            settings.with_steps(steps)
-
     @property
     def _mixes(self) -> bool:
         return bool(self.settings.averaging or self.settings.blend)

@@ -129,7 +129,7 @@ class Method(nn.Module):
             check_words(backbone, classes, settings if has_words else WordSettings())
 
     @classmethod
-    def check_for_stock_train(cls, settings: Any, steps: int) -> None:
+    def check_for_stock_train(cls, settings: Any) -> None:
         """Raise if DomainBed's own `train` script can't run with these settings."""
 
     @classmethod
@@ -139,7 +139,7 @@ class Method(nn.Module):
 
     @classmethod
     def ignores(cls, values: Mapping[str, Any]) -> set[str]:
-        """Return the settings that have no effect when the others have these values."""
+        """Return the settings and arguments that have no effect, given these values."""
         return set()
 
     @classmethod

@@ -74,7 +74,7 @@ class CoOp(Method):
         return vectors
 
     def _learning_rate(self) -> float:
-        """Return the cosine schedule's rate. Stock `train` gives no length, so there it is flat."""
+        """Return the cosine schedule's rate. It is flat where the run's length is unknown."""
         if (total := self.settings.total_steps) is None:
             return self.settings.lr
         if self.steps_taken < _WARM_UP_SHARE * total:

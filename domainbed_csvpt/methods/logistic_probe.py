@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..backbones import Backbone
-from ..config import ALGORITHM_KEY
+from ..config import STOCK_TRAIN_KEY
 from ..model.heads import UnitLinear
 from .base import Method, Minibatches, Sources, joined
 from .probe import Probe, ProbeSettings
@@ -34,8 +34,8 @@ class LogisticProbe(Method):
 
     @classmethod
     def ignores(cls, values: Mapping[str, Any]) -> set[str]:
-        gathers = ALGORITHM_KEY in values and not values["total_steps"]  # a stock `train`'s record
-        return {"lr", "weight_decay", "compile", "patience", *(() if gathers else ["batch_size"])}
+        length = () if values.get(STOCK_TRAIN_KEY) else ("batch_size", "steps", "checkpoint_freq")
+        return {"lr", "weight_decay", "compile", "patience", "score_step_0", *length}
 
     def make_head(self, n_features: int, n_classes: int) -> UnitLinear:
         return UnitLinear(n_features, n_classes)

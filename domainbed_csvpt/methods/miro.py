@@ -2,8 +2,9 @@
 Models" (ECCV 2022). The whole backbone is trained, and held near a frozen copy of itself."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from typing import Any
 
 import torch
 from pydantic import Field
@@ -54,6 +55,10 @@ class MIRO(Method):
         self.b = nn.Parameter(torch.full(shape, start))
         self.optimizer.add_param_group({"params": [self.b], "lr": settings.lr * _VARIANCE_LR_SCALE})
         self._pretrained = _Pretrained(backbone, settings)
+
+    @classmethod
+    def ignores(cls, values: Mapping[str, Any]) -> set[str]:
+        return {"compile"}
 
     def make_model(self, classes: Sequence[str]) -> TunedClassifier:
         head = self.make_head(self.backbone.n_features, len(classes))

@@ -9,7 +9,7 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..config import Settings
+from ..config import STOCK_TRAIN_KEY, Settings
 from ..features.heads import DEFAULT_STRENGTH
 from ..features.logistic import STRENGTHS, solutions
 from ..features.sampling import balanced_weights
@@ -40,7 +40,7 @@ class Probe(nn.Module):
 
     @staticmethod
     def conditions(hparams: Mapping[str, Any]) -> dict[str, Any]:
-        return {"fitted_on": "all images" if hparams.get("total_steps") else "minibatches"}
+        return {"fitted_on": "minibatches" if hparams.get(STOCK_TRAIN_KEY) else "all images"}
 
     @property
     def n_gathered(self) -> int:

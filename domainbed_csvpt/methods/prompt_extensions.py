@@ -82,23 +82,31 @@ class WithExtensions(WithAveraging):
             )
 
     @classmethod
-    def check_for_stock_train(cls, settings: Any, steps: int) -> None:
-        super().check_for_stock_train(settings, steps)
+    def check_for_stock_train(cls, settings: Any) -> None:
         if settings.views:
             raise InputError(
-                "stock train augments for itself: views needs --command_launcher csvpt"
+                "stock train augments for itself: views needs csvpt sweep, or sweep launch "
+                "--command_launcher csvpt"
             )
 
     @classmethod
     def ignores(cls, values: Mapping[str, Any]) -> set[str]:
         reads_text = values["head"] == "cosine" and values["head_start"] != "means"
         used = {
+            "gate": values["n_prompts"],
             "lora_lr_scale": values["lora_rank"],
             "averaging_delay": values["averaging"],
             "head_start": values["head"] == "cosine",
             **dict.fromkeys(("templates", "class_words", "text_scale"), reads_text),
         }
         return {key for key, is_used in used.items() if not is_used}
+
+    @classmethod
+    def conditions(cls, hparams: Mapping[str, Any]) -> dict[str, Any]:
+        found = super().conditions(hparams)
+        if hparams.get("head_lr_scale") is None and cls.defaults.get("head_lr_scale"):
+            found["head_lr_scale"] = "auto" if hparams.get("head") == "cosine" else 1.0
+        return found
 
     @property
     def idle_state(self) -> tuple[str, ...]:

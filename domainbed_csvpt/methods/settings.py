@@ -55,10 +55,37 @@ def ignored(
     defaults = {key: field.get_default(call_default_factory=True) for key, field in fields.items()}
     complete = defaults | dict(method.defaults) | dict(values)
     own = method.ignores(complete) | method.fixed.keys()
-    if not method.fixed.get("data_augmentation", complete["data_augmentation"]):
+    if federated:
+        own |= {"score_step_0", *(["data_augmentation"] if method.takes_features() else ())}
+    if "data_augmentation" in own or not complete["data_augmentation"]:
         own.add("augmentations")
     others = setting_owners(federated=True).keys() - fields.keys()
     return values.keys() & (own | others)
+
+
+def refuse_ignored(
+    method: type[Method], given: Mapping[str, Any], *, federated: bool = False
+) -> None:
+    """Raise if a setting was given for this method alone, and has no effect on it."""
+    if keys := useless(method, given, federated=federated):
+        raise InputError(no_effect(min(keys), method.__name__))
+
+
+def useless(method: type[Method], given: Mapping[str, Any], *, federated: bool = False) -> set[str]:
+    """Return the ignored settings that ask for something that the run would not do."""
+    fields = _model(method.Settings, federated).model_fields
+    usual = configure(method, {}, federated=federated).recorded()
+    if federated and method.takes_features():
+        usual["data_augmentation"] = False
+    # Every run has batches or clients that must fit its data, and `compile` promises only speed.
+    always = {"batch_size", "compile", *(("n_clients", "clients_per_round") if federated else ())}
+    keys = ignored(method, given, federated=federated) - always
+    is_so = {key for key in keys & {*fields, *method.fixed} if given[key] == usual.get(key)}
+    return keys - is_so
+
+
+def no_effect(key: str, algorithm: str) -> str:
+    return f"setting {key} has no effect on {algorithm}, given its other settings: leave it out"
 
 
 def typed(texts: Mapping[str, str], method: type[Method] = Method) -> dict[str, Any]:

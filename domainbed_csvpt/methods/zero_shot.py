@@ -35,6 +35,7 @@ class ZeroShot(Method):
     @classmethod
     def ignores(cls, values: Mapping[str, Any]) -> set[str]:
         training = {"lr", "weight_decay", "batch_size", "class_balanced", "compile", "patience"}
+        training |= {"data_augmentation", "score_step_0", "steps", "rounds", "checkpoint_freq"}
         return training | ClientSettings.model_fields.keys() - Method.Settings.model_fields.keys()
 
     def trained_parameters(self) -> list[torch.nn.Parameter]:

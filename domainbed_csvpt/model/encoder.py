@@ -15,6 +15,7 @@ from ..backbones.block import Block, Changes
 from ..backbones.families import inspect_vit
 from ..backbones.vit import ViT
 from ..config import EVAL_BATCH_SIZE, IMAGENET_MEAN, IMAGENET_STD, Settings
+from ..data.images import as_rgb
 from ..display import notify
 from ..errors import RunError, describe, is_out_of_memory
 from ..hardware import DTYPES, resolve_precision, run_in, without_tf32
@@ -107,6 +108,7 @@ class InputAdapter(nn.Module):
         self.register_buffer("offset", ((mean - own_mean) / own_std).to(dtype), persistent=False)
 
     def forward(self, images: Tensor) -> Tensor:
+        images = as_rgb(images)
         if images.shape[-2:] != self.size:
             images = F.interpolate(images, self.size, mode="bilinear", antialias=True)
         return torch.addcmul(self.offset, images, self.gain)

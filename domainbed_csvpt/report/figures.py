@@ -9,7 +9,7 @@ from urllib.parse import quote
 from ..display import visible
 from ..plots import new_figure, render
 from .contents import Report
-from .scores import Row
+from .rows import Row
 from .tables import setup_note
 
 _AXES = {"holdout_fraction": "holdout fraction", "n_prompts": "number of prompts N"}
@@ -33,6 +33,10 @@ def draw_figures(report: Report) -> dict[str, bytes]:
                     axes = figure.add_subplot(lines, columns, number)
                     _draw_panel(axes, report, dataset, domain, key, curves)
                 title = f"{dataset}, {report.rules[0]} selection. {setup_note(report, dataset)}"
+                notes = (
+                    n for c in curves.values() for row in c for n in report.notes(row, dataset)
+                )
+                title = " ".join([title, *(n for n in dict.fromkeys(notes) if dataset in n)])
                 figure.suptitle(textwrap.fill(visible(title), int(14 * width)), fontsize=9)
                 for suffix in ("png", "pdf"):
                     files[f"{quote(f'{dataset}-{key}', safe='')}.{suffix}"] = render(figure, suffix)
@@ -45,7 +49,7 @@ def _curves(report: Report) -> Iterator[tuple[str, dict[str, list[Row]]]]:
     for key in sorted(numeric):
         curves = defaultdict(list)
         for row in report.rows:
-            if type(row.label.get(key)) in (int, float):
+            if type(row.label.get(key)) in (int, float) and not row.adapts:
                 others = {k: v for k, v in row.label.items() if k != key}
                 curves[str(Row(row.algorithm, others, {}))].append(row)
         if lines := {name: rows for name, rows in curves.items() if len(rows) > 1}:
@@ -53,10 +57,9 @@ def _curves(report: Report) -> Iterator[tuple[str, dict[str, list[Row]]]]:
 
 
 def _panels(report: Report, dataset: str, key: str, rows: Sequence[Row]) -> Sequence[int | None]:
+    domains = [*range(len(report.domains[dataset])), None]
     scored = {
-        domain
-        for row, rule, name, domain in report.scores
-        if row in rows and (rule, name) == (report.rules[0], dataset)
+        i for row in rows for i in domains if (row, report.rules[0], dataset, i) in report.scores
     }
     if key == "holdout_fraction" and None in scored:
         return [None]  # Figure 2 shows the average, and Figure 3 each domain
@@ -90,4 +93,4 @@ def _draw_panel(
     axes.set_title(visible(report.domain_name(dataset, domain)))
     axes.grid(alpha=0.3)
     if len(axes.figure.axes) == 1:
-        axes.legend(lines, [visible(name) for name in curves])
+        axes.legend(lines, [textwrap.fill(visible(name), 45) for name in curves], fontsize="small")

@@ -19,10 +19,10 @@ class Metric:
     summary: str = "average"  # the name of the result of `over_domains`
     best: Callable[..., float] = max
 
-    def of(self, choice: Choice, test: int) -> float | None:
+    def of(self, choice: Choice) -> float | None:
         if self.from_predictions is None:
             return choice.accuracy
-        found = read_predictions(choice.run.folder, f"env{test}_in")
+        found = read_predictions(choice.run.folder, *choice.run.scored_splits(choice.domain))
         return None if found is None else self.from_predictions(found)
 
 

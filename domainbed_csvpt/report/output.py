@@ -4,12 +4,10 @@ import shlex
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
-from importlib import import_module
 from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
-from ..checkout import find_checkout, make_importable
 from ..config import unknown
 from ..display import notify, visible
 from ..errors import InputError
@@ -22,6 +20,7 @@ from .figures import draw_figures
 from .lines import as_csv, as_json
 from .metrics import find_metric
 from .page import as_html
+from .runs import holds_runs
 
 _FILES = {"markdown": "md", "latex": "tex", "csv": "csv", "json": "jsonl", "html": "html"}
 
@@ -41,12 +40,17 @@ def print_report(
         raise InputError(unknown("format", form, ["text", *_FILES]))
     if out and (out.is_file() or out.suffix.lstrip(".") in ("png", "pdf", *_FILES.values())):
         raise InputError(f"--out takes a folder for all the files. For one: --format NAME > {out}")
-    if stored := [file for sweep in sweeps for file in sorted(sweep.glob(f"*{FILE_ENDING}"))]:
-        _print_distances(stored, form, out)
+    stored = {sweep: _distance_files(sweep) for sweep in sweeps}
+    distances = [file for files in stored.values() for file in files]
+    if distances and not (form in ("text", "json") and out is None):
+        if alone := [sweep for sweep in sweeps if stored[sweep] and not holds_runs(sweep)]:
+            raise InputError(f"distances are shown as text or json; {alone[0]} has the heat map")
+        notify(f"the distances in {distances[0].parent} are shown only as text or json")
+        distances = []
+    if not (sweeps := [sweep for sweep in sweeps if not stored[sweep] or holds_runs(sweep)]):
+        _print_distances(distances, form)
         return
-    report = build_report(
-        *sweeps, metric=find_metric(metric), rules=rules, compare=compare, stock_names=_stock_names
-    )
+    report = build_report(*sweeps, metric=find_metric(metric), rules=rules, compare=compare)
     if tensorboard is not None:
         count = write_curves(report, tensorboard)
         notify(
@@ -73,7 +77,8 @@ def print_report(
         "json": as_json,
         "html": partial(as_html, figures=figures),
     }
-    print(writers[form](report), end="")
+    _print_distances(distances, form)
+    print("\n" * bool(distances and form == "text") + writers[form](report), end="")
     if out is not None:
         files = {
             # The byte-order mark tells a spreadsheet that the file is UTF-8.
@@ -88,22 +93,14 @@ def print_report(
         print(f"Wrote {', '.join(files | figures)} in {out}", file=sys.stderr)
 
 
-def _print_distances(files: Sequence[Path], form: str, out: Path | None) -> None:
-    if out or form not in ("text", "json"):
-        raise InputError(f"distances are shown as text or json; {files[0].parent} has the heat map")
+def _distance_files(folder: Path) -> list[Path]:
+    return sorted([*folder.glob(f"*{FILE_ENDING}"), *folder.glob(f"*/*{FILE_ENDING}")])
+
+
+def _print_distances(files: Sequence[Path], form: str) -> None:
     for file in files:
         try:
             distances = TypeAdapter(Distances).validate_json(file.read_bytes())
         except ValidationError as error:
             raise InputError(f"{file} is damaged: {error.errors()[0]['msg']}") from error
         distances.show(as_json=form == "json")
-
-
-def _stock_names(dataset: str) -> Sequence[str]:
-    if find_checkout() is None:
-        return ()
-    make_importable()
-    try:
-        return vars(import_module("domainbed.datasets"))[dataset].ENVIRONMENTS or ()
-    except (ImportError, KeyError, InputError):
-        return ()

@@ -1,10 +1,14 @@
 """Holds published accuracies, and decides which runs can be compared with them."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from ..backbones import short_name
-from ..config import HOLDOUT_FRACTION
+from ..config import SEARCH_KEY
 from ..data.benchmarks import BENCHMARKS
+from .conditions import IGNORED
+from .images import is_partial_benchmark
+from .rows import Row
 from .runs import Run
 from .selection import POOLED
 
@@ -50,7 +54,19 @@ _TABLES = {
         "CoOp": (96.4, 80.8, 83.0, 46.8, 59.5, 73.6),
     },
 }
-_IMAGE_SIZE = 224
+# A row that departs from the defaults only in these is still the published method.
+_LEFT_OPEN = {
+    *("backbone", "steps", "checkpoint_freq", "score_step_0", "batch_size", "lr", SEARCH_KEY),
+    *("precision", "compile", "reference", "prompt_init", "head_input"),
+    *("head_lr_scale", "common_lr_scale", "generator_lr_scale"),
+}
+# The values in the authors' code, where our defaults are others.
+_COOP = {"weight_decay": 5e-4, "data_augmentation": True, "augmentations": ["crop", "flip"]}
+_AUTHORS: dict[str, dict[str, Any]] = {"CoOp": _COOP, "PromptFL": _COOP | {"local_epochs": 5}}
+_ALWAYS_UNLIKE = {
+    "PromptFL": ["the server weighs each client by its images, in place of a plain mean"],
+    "DiPrompT": ["its equations 2 to 7 and its defaults are our reconstruction"],
+}
 
 
 @dataclass(frozen=True)
@@ -71,23 +87,30 @@ def published(
     return None
 
 
-def is_partial_benchmark(run: Run) -> bool:
-    """Return True if the data have a benchmark's name but are a sample or a damaged copy of it."""
-    benchmark, found = BENCHMARKS.get(run.args["dataset"]), run.smallest_training_split
-    if benchmark is None or found is None or run.args.get("uda_holdout_fraction"):
-        return False
-    holdout = run.args.get("holdout_fraction", HOLDOUT_FRACTION)
-    smallest = [min(sizes.values()) for sizes in (benchmark.sizes, benchmark.other_sizes) if sizes]
-    return found not in [size - int(size * holdout) for size in smallest]
+def has_the_papers_settings(row: Row) -> bool:
+    """Return whether the row is the published method, though perhaps trained for another time."""
+    authors = _AUTHORS.get(row.algorithm, {})
+    changed = {k for k in row.departures if k not in authors or row.conditions[k] != authors[k]}
+    return changed <= _LEFT_OPEN and row.conditions["trained_on"] is None
 
 
 def has_the_papers_data(run: Run) -> bool:
-    return (
-        run.args["dataset"] in BENCHMARKS
-        and not run.is_federated
-        and run.n_domains == len(BENCHMARKS[run.args["dataset"]].sizes)
-        and not is_partial_benchmark(run)
-        and run.args.get("holdout_fraction", HOLDOUT_FRACTION) == HOLDOUT_FRACTION
-        and not run.args.get("uda_holdout_fraction")
-        and run.hparams.get("image_size") in (None, _IMAGE_SIZE)
-    )
+    return run.args["dataset"] in BENCHMARKS and not (run.test_rows or is_partial_benchmark(run))
+
+
+def unlike_the_authors(row: Row) -> list[str]:
+    """Return how the row departs from the training of the method's authors."""
+    values = row.runs[0].hparams | {k: v for k, v in row.conditions.items() if v is not IGNORED}
+    authors = _AUTHORS.get(row.algorithm, {})
+    if not values.get("data_augmentation"):
+        values["augmentations"] = []
+    found = [
+        f"{key}={_in_words(values[key])} in place of {_in_words(value)}"
+        for key, value in authors.items()
+        if key != "data_augmentation" and key in values and values[key] != value
+    ]
+    return found + _ALWAYS_UNLIKE.get(row.algorithm, [])
+
+
+def _in_words(value: object) -> str:
+    return (" and ".join(value) or "none") if isinstance(value, list) else str(value)

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -19,9 +19,11 @@ Rule = Callable[[Run, int, Sequence[Run]], Scored]
 @dataclass(frozen=True)
 class Choice:
     run: Run
+    domain: int  # that is scored
     step: int
     validation: float
-    accuracy: float  # on the test domain's `in` split
+    accuracy: float  # on that domain's `scored_splits`
+    draws: int = 1  # that it was chosen from
 
 
 def _training_domain(run: Run, test: int, pairs: Sequence[Run]) -> Scored:
@@ -45,6 +47,14 @@ def _oracle(run: Run, test: int, pairs: Sequence[Run]) -> Scored:
     return _test_domain(run, test, pairs)[-1:]
 
 
+def _last(run: Run, test: int, pairs: Sequence[Run]) -> Scored:
+    return [(validation_accuracy(run.records[-1]), run.records[-1])]
+
+
+def _seen(run: Run, test: int, pairs: Sequence[Run]) -> Scored:
+    return (_last if run.is_federated else _training_domain)(run, test, pairs)
+
+
 def _leave_one_out(run: Run, test: int, pairs: Sequence[Run]) -> Scored:
     by_step: dict[int, dict[int, float]] = defaultdict(dict)
     for pair in pairs:
@@ -58,7 +68,8 @@ def _leave_one_out(run: Run, test: int, pairs: Sequence[Run]) -> Scored:
     ]
 
 
-SEEN = "seen-domains"  # for federated runs that leave no domain out
+SEEN = "seen-domains"  # it scores source domains, and every other rule a test domain
+LAST = "last"  # a report shows it for federated runs, and on request
 POOLED = "pooled"  # a report shows it only on request
 RULES: dict[str, Rule] = {
     "training-domain": _training_domain,
@@ -66,40 +77,40 @@ RULES: dict[str, Rule] = {
     "test-domain": _test_domain,
     "oracle": _oracle,
     "leave-one-out": _leave_one_out,
-    SEEN: _oracle,
+    LAST: _last,
+    SEEN: _seen,
 }
-NEEDS_WHOLE_RUNS = ("oracle", "leave-one-out")
+NEEDS_WHOLE_RUNS = ("oracle", "leave-one-out", LAST)
 MEANINGS = {
     "training-domain": "the best checkpoint on the source domains' held-out images",
     POOLED: "the best checkpoint on all the source domains' held-out images as one set",
     "test-domain": "the best checkpoint on the test domain's held-out images, as in the paper",
     "oracle": "the best last checkpoint on the test domain's held-out images, as in DomainBed",
     "leave-one-out": "the best checkpoint on source domains that were left out in turn",
-    SEEN: "the last round, and scores held-out images of the domains that it trained on",
+    LAST: "the last round or checkpoint",
+    SEEN: "the last round of a federated run, or the stored checkpoint of any other. The scores "
+    "are of domains that it trained on: their test rows, or else their held-out images",
 }
 
 
-def choose(rule: str, runs: Sequence[Run], test: int) -> Choice | None:
-    """Return the checkpoint that `rule` chooses among the runs of one row, dataset and trial."""
-    choices = []
-    for run in (run for run in runs if _is_scored(run, rule, test)):
-        pairs = [
-            other
-            for other in runs
-            if other.args["hparams_seed"] == run.args["hparams_seed"]
-            and len(set(other.args["test_envs"])) == 2
-            and test in other.args["test_envs"]
-        ]
-        if scored := RULES[rule](run, test, pairs):
+def choose(rule: str, runs: Sequence[Run], test: int) -> list[Choice]:
+    """Return the checkpoint that `rule` chooses among the runs of one row, dataset and trial.
+
+    A seen domain has one for each set of source domains that it was in.
+    """
+    pairs, by_sources = defaultdict(list), defaultdict(list)
+    for run in runs if rule == "leave-one-out" else ():
+        if len(tests := set(run.args["test_envs"])) == 2 and test in tests:
+            pairs[run.args["hparams_seed"]].append(run)
+    for run in runs:
+        is_scored = test in (run.seen_domains if rule == SEEN else run.scored_domains)
+        if scored := is_scored and RULES[rule](run, test, pairs[run.args["hparams_seed"]]):
             score, record = max(scored, key=lambda pair: pair[0])
-            accuracy = record[f"env{test}_{'out' if rule == SEEN else 'in'}_acc"]
-            choices.append(Choice(run, record["step"], score, accuracy))
+            split = "out" if rule == SEEN and not run.test_rows else "in"
+            choice = Choice(run, test, record["step"], score, record[f"env{test}_{split}_acc"])
+            by_sources[frozenset(run.args["test_envs"])].append(choice)
     # A tie within a run goes to the first checkpoint, and a tie between runs to the last draw.
-    return max(choices, key=lambda c: (c.validation, c.run.args["hparams_seed"]), default=None)
-
-
-def _is_scored(run: Run, rule: str, test: int) -> bool:
-    tests = run.args["test_envs"]
-    if rule == SEEN:
-        return not tests
-    return bool(tests) and test in run.scored_domains
+    return [
+        replace(max(own, key=lambda c: (c.validation, c.run.args["hparams_seed"])), draws=len(own))
+        for own in by_sources.values()
+    ]

@@ -2,23 +2,24 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field
-from itertools import product
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import chain, product
 from statistics import median
 from typing import Any
 
 from ..runs.costs import read_costs
-from ..sweep.jobs import pinned_notes
-from .conditions import SHARED, format_settings, unused_name
+from .conditions import IGNORED, SHARED, format_settings, unused_name
 from .contents import AVERAGE, Report, stored_step
-from .published import is_partial_benchmark
+from .differences import Difference
+from .rows import Row
 from .runs import Run
-from .scores import Difference, Row, Score, combined
-from .selection import MEANINGS, NEEDS_WHOLE_RUNS
+from .scores import Score, combined, seen_domains
+from .selection import MEANINGS, SEEN
 
 MISSING = "X"
 _BESIDE = ["published", "difference"]
+_COUNTS = ("trials", "draws", "unfinished")
 _UNKNOWN = "-"
 _MEDIANS = {
     "step (s)": ("step", ".3f"),
@@ -43,33 +44,42 @@ def legend(report: Report) -> str:
     return (
         f"{report.metric.title} in per cent on each test domain: the mean over trials, ± "
         f"DomainBed's standard error where there are several. {MISSING}: no finished run. "
-        "An average takes only the trials that have every domain."
+        "An average takes only the trials that have every domain. Draws: the sets of settings that "
+        "selection chose from. Unfinished: the row's jobs that gave no score."
     )
 
 
 def result_tables(report: Report) -> Iterator[Table]:
-    metric = report.metric
-    for rule in report.rules:
-        groups: dict[str | None, list[Column]] = {}
-        for name, domains in report.domains.items():
-            groups[name] = [(domains[i], name, i) for i in report.asked[name]]
-            averages = any((row, rule, name, None) in report.scores for row in report.rows)
-            if averages or len(groups[name]) == len(domains):
-                groups[name].append((report.domain_name(name, None), name, None))
-        if len(groups) > 1:
-            groups[None] = [(report.dataset_name(name), name, None) for name in [*groups, None]]
-        for dataset, columns in groups.items():
-            title = f"{dataset or 'All datasets'}, {rule} selection"
-            if metric.from_predictions or (dataset is None and metric.summary != AVERAGE):
-                title += f", {metric.title.lower() if metric.from_predictions else 'worst domain'}"
-            for table in (
-                _accuracies(report, rule, columns, title),
-                _source_by_target(report, rule, columns, f"{title}: one source"),
-                _differences(report, rule, columns, f"{title}: paired differences"),
-            ):
-                if table.rows:
-                    yield table
+    for adapts, task in ((False, ""), (True, ", domain adaptation")):
+        rows = [row for row in report.rows if row.adapts == adapts]
+        pairs = [pair for pair in report.pairs if pair[0].adapts == adapts]
+        for rule in report.rules:
+            yield from _rule_tables(replace(report, rows=rows, pairs=pairs), rule, task)
     yield from _cost_table(report)
+
+
+def _rule_tables(report: Report, rule: str, task: str) -> Iterator[Table]:
+    metric, groups = report.metric, dict[str | None, list[Column]]()
+    asked = seen_domains(report.rows) if rule == SEEN else report.asked
+    for name, domains in report.domains.items():
+        columns: list[Column] = [(domains[i], name, i) for i in asked.get(name, ())]
+        averages = any((row, rule, name, None) in report.scores for row in report.rows)
+        if averages or len(columns) == len(domains):
+            columns.append((report.domain_name(name, None), name, None))
+        groups[name] = columns
+    if len(groups) > 1:
+        groups[None] = [(report.dataset_name(name), name, None) for name in [*groups, None]]
+    for dataset, columns in ((name, own) for name, own in groups.items() if own):
+        title = f"{dataset or 'All datasets'}{task}, {rule} selection"
+        if metric.from_predictions or (dataset is None and metric.summary != AVERAGE):
+            title += f", {metric.title.lower() if metric.from_predictions else 'worst domain'}"
+        for table in (
+            _accuracies(report, rule, columns, title),
+            _source_by_target(report, rule, columns, f"{title}: one source"),
+            _differences(report, rule, columns, f"{title}: paired differences"),
+        ):
+            if table.rows:
+                yield table
 
 
 def choice_tables(report: Report) -> Iterator[Table]:
@@ -80,7 +90,7 @@ def choice_tables(report: Report) -> Iterator[Table]:
         for (row, own_rule, dataset, domain), score in report.scores.items():
             for choice in score.choices if own_rule == rule else ():
                 assert dataset is not None and domain is not None
-                searched = report.searched(row, choice)
+                searched = row.searched(choice.run)
                 rows.append(
                     [
                         str(row),
@@ -113,95 +123,92 @@ def skipped_table(report: Report) -> Iterator[Table]:
 
 
 def setup_note(report: Report, dataset: str | None) -> str:
-    """Return a note on the conditions that all rows share, on one dataset or on all."""
-    runs = {
-        row: [r for r in row.runs if dataset in (None, r.args["dataset"])] for row in report.rows
+    """Return a note on the defaults that all rows share, on one dataset or on all."""
+    rows = [row for row in report.rows if dataset is None or dataset in row.by_dataset]
+    common = {
+        key: value
+        for key in SHARED
+        for row in rows
+        if key not in row.label and (value := row.conditions.get(key)) and value is not IGNORED
     }
-    rows = [row for row in report.rows if runs[row]]
-    common = {key: rows[0].conditions.get(key) for key in SHARED}
-    common = {k: v for k, v in common.items() if v and not any(k in row.label for row in rows)}
-    note = f"{format_settings(common)}." if common else ""
-    partial = {r.args["dataset"] for row in rows for r in runs[row] if is_partial_benchmark(r)}
-    if partial:
-        note += f" The images are not the whole of {' or '.join(sorted(partial))}."
-    return note.strip()
+    return f"{format_settings(common)}." if common else ""
+
+
+def _notes(report: Report, rows: Iterable[Row], dataset: str | None) -> list[str]:
+    notes = (note for row in rows for note in report.notes(row, dataset))
+    return [note for note in (setup_note(report, dataset), *dict.fromkeys(notes)) if note]
+
+
+def _counts(
+    report: Report, row: Row, scores: Iterable[Score | None], dataset: str | None
+) -> list[str]:
+    """Return the cells of the columns `_COUNTS`."""
+    found = [score for score in scores if score]
+    draws = {n for score in found for searches in score.draws.values() for n in searches}
+    trials = {len(score.by_trial) for score in found}
+    return [_span(trials), _span(draws), str(report.unfinished(row, dataset))]
+
+
+def _span(counts: Collection[int]) -> str:
+    return " to ".join(f"{n:,}" for n in sorted({min(counts), max(counts)})) if counts else _UNKNOWN
 
 
 def _accuracies(report: Report, rule: str, columns: list[Column], title: str) -> Table:
     scored = {
         row: [report.scores.get((row, rule, name, i)) for _, name, i in columns]
         for row in report.rows
-        if not row.source
+        if rule == SEEN or not row.source
     }
     scored = {row: scores for row, scores in scored.items() if any(scores)}
     papers = {s.published.source for scores in scored.values() for s in scores if s and s.published}
     spans_datasets = columns[-1][1] is None
     bests = [_best(report, column) for column in zip(*scored.values(), strict=True)]
-    names, extra = [name for name, *_ in columns], ["trials"]
+    names, extra = [name for name, *_ in columns], list(_COUNTS)
     rows, best = list[list[str]](), set()
     for row, scores in scored.items():
         best |= {(len(rows), 1 + i) for i, s in enumerate(scores) if s and _shown(s) == bests[i]}
-        counts = sorted({len(score.by_trial) for score in scores if score})
-        trials = str(counts[0]) if len(counts) == 1 else f"{counts[0]} to {counts[-1]}"
-        rows.append([str(row), *map(_accuracy, scores), trials])
+        counts = _counts(report, row, scores, columns[-1][1])
+        rows.append([str(row), *map(_accuracy, scores), *counts])
         beside = list(zip(*map(_beside_the_paper, scores), strict=True))
         if papers and not spans_datasets:
             rows[-1] += [part[-1] for part in beside]
         elif any(beside[0]):
-            rows += [[f"({n})", *part, ""] for n, part in zip(_BESIDE, beside, strict=True)]
+            blanks = [""] * len(_COUNTS)
+            rows += [[f"({n})", *part, *blanks] for n, part in zip(_BESIDE, beside, strict=True)]
     if papers and not spans_datasets:
         extra += _BESIDE
     header = ["algorithm", *names, *(unused_name(name, names) for name in extra)]
-    notes = [f"Selection takes {MEANINGS[rule]}."]
-    if scored:
-        notes.append(setup_note(report, columns[-1][1]))
-        notes += _caveats(scored, columns[-1][1])
+    notes = [f"Selection takes {MEANINGS[rule]}.", *_notes(report, scored, columns[-1][1])]
     if papers:
         notes.append(f"Published: {'; '.join(sorted(papers))}.")
-    return Table(title, header, rows, [note for note in notes if note], best=best)
+    return Table(title, header, rows, notes, best=best)
 
 
 def _source_by_target(report: Report, rule: str, columns: list[Column], title: str) -> Table:
     dataset, groups = columns[-1][1], defaultdict(list)
-    for row in report.rows:
+    for row in report.rows if rule != SEEN else ():
         if row.source and any((row, rule, *column[1:]) in report.scores for column in columns):
             label = {key: value for key, value in row.label.items() if key != "trained_on"}
             groups[str(Row(row.algorithm, label, {}))].append(row)
     rows = []
     for name, own in groups.items():
         for row in own:
+            scores = [report.scores.get((row, rule, d, i)) for _, d, i in columns]
             cells = [
-                ""
-                if head == row.source and i is not None
-                else _accuracy(report.scores.get((row, rule, d, i)))
-                for head, d, i in columns
+                "" if head == row.source and i is not None else _accuracy(score)
+                for (head, _, i), score in zip(columns, scores, strict=True)
             ]
-            rows.append([name, str(row.source), *cells])
+            rows.append([name, str(row.source), *cells, *_counts(report, row, scores, dataset)])
         overall = combined([report.scores.get((row, rule, dataset, None)) for row in own])
         if dataset and overall and len(own) == len(report.domains[dataset]):
             average = unused_name(AVERAGE, report.domains[dataset])
-            rows.append([name, average, *[""] * (len(columns) - 1), _accuracy(Score(overall))])
+            cells = [*[""] * (len(columns) - 1), _accuracy(overall), *[""] * len(_COUNTS)]
+            rows.append([name, average, *cells])
     notes = [f"Selection takes {MEANINGS[rule]}. Columns are test domains."]
-    if rows:
-        notes += [
-            setup_note(report, dataset),
-            *_caveats([r for g in groups.values() for r in g], dataset),
-        ]
-    header = ["algorithm", "source", *(name for name, *_ in columns)]
-    return Table(title, header, rows, [note for note in notes if note], names=2)
-
-
-def _caveats(rows: Collection[Row], dataset: str | None) -> list[str]:
-    stopped = [
-        f"{row} was stopped early, by {' and '.join(sorted(reasons))}, so "
-        f"{' and '.join(NEEDS_WHOLE_RUNS)} selection are withheld."
-        for row in rows
-        if (reasons := {run.stopped_by for run in row.runs if run.stopped_by})
-    ]
-    runs = (run for row in rows for run in row.runs)
-    return stopped + pinned_notes(
-        run.args for run in runs if dataset in (None, run.args["dataset"])
-    )
+    notes += _notes(report, chain(*groups.values()), dataset)
+    names = [name for name, *_ in columns]
+    header = ["algorithm", "source", *names, *(unused_name(name, names) for name in _COUNTS)]
+    return Table(title, header, rows, notes, names=2)
 
 
 def _shown(score: Score) -> float:
@@ -218,12 +225,19 @@ def _differences(report: Report, rule: str, columns: list[Column], title: str) -
     for pair in report.pairs:
         found = [report.difference(pair, rule, dataset, domain) for _, dataset, domain in columns]
         if any(found):
-            rows.append([f"{pair[0]} - {pair[1]}", *map(_difference, found)])
+            rows.append([_pair_name(*pair), *map(_difference, found)])
     note = (
-        "Differences in points over the trials that both have, with Student's 95% interval if "
-        "there are several. An interval that includes 0 is no evidence of a difference."
+        "Differences in points, over the trials in which both searched equally many draws. With "
+        "several trials, the 95% interval covers the seeds and the sample of test images. An "
+        "interval that includes 0 is no evidence of a difference."
     )
     return Table(title, ["algorithms", *(name for name, *_ in columns)], rows, [note])
+
+
+def _pair_name(first: Row, second: Row) -> str:
+    if first.label and first.label == second.label:
+        return f"{first.algorithm} - {second.algorithm} (both with {format_settings(first.label)})"
+    return f"{first} - {second}"
 
 
 def _accuracy(score: Score | None) -> str:
@@ -241,9 +255,9 @@ def _beside_the_paper(score: Score | None) -> tuple[str, str]:
     return f"{100 * paper:.1f}", f"{100 * (score.mean - paper):+z.1f}"
 
 
-def _difference(difference: Difference | None) -> str:
-    if difference is None:
-        return MISSING
+def _difference(difference: Difference | str | None) -> str:
+    if not isinstance(difference, Difference):
+        return difference or MISSING
     text = f"{100 * difference.mean:+z.1f}"
     if difference.interval is None:
         return text
@@ -254,7 +268,7 @@ def _difference(difference: Difference | None) -> str:
 def _cost_table(report: Report) -> Iterator[Table]:
     rows, devices = [], set()
     for row, dataset in product(report.rows, report.domains):
-        if runs := [run for run in row.runs if run.args["dataset"] == dataset]:
+        if runs := row.by_dataset.get(dataset):
             costs = [_costs_of(run) for run in runs]
             devices |= {cost["device"] for cost in costs if cost.get("device")}
             medians = [_median(costs, *column) for column in _MEDIANS.values()]
@@ -282,9 +296,7 @@ def _costs_of(run: Run) -> dict[str, Any]:
 
 def _parameters(costs: Sequence[dict[str, Any]]) -> str:
     """Return the number of trained parameters, or its range where a search varied it."""
-    counts = {cost.get("trained_parameters", -1) for cost in costs} - {-1}
-    ends = sorted({min(counts), max(counts)}) if counts else []
-    return " to ".join(f"{count:,}" for count in ends) or _UNKNOWN
+    return _span({cost.get("trained_parameters", -1) for cost in costs} - {-1})
 
 
 def _median(costs: Sequence[dict[str, Any]], key: str, form: str) -> str:

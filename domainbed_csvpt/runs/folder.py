@@ -31,7 +31,10 @@ BACKBONE = "backbone"  # a folder, in an exported run
 AUTO = "auto.json"
 CARD = "card.html"
 STOPPED_KEY = "stopped_early"  # in the last record, with the reason
+DROPPED_KEY = "left_out"  # in a federated record: the clients that sent no usable update
+PLAN_KEY = "planned"  # in `args`: the `steps` and `checkpoint_freq`, with defaults filled in
 HALVED = ".halved"  # asks the job to end at its last checkpoint
+DIVERGED = ".diverged"  # the job's last attempt gave a value that is not finite
 
 Record = dict[str, Any]
 
@@ -67,6 +70,10 @@ class RunFolder:
         return (self.path / CHECKPOINT).exists()
 
     @property
+    def has_begun(self) -> bool:
+        return self.has_checkpoint or (self.path / RECORDS).exists()
+
+    @property
     def is_halved(self) -> bool:
         return (self.path / HALVED).exists()
 
@@ -93,11 +100,14 @@ class RunFolder:
 
     def scan_records(self) -> tuple[list[Record], str | None]:
         """Return the readable records, and what is wrong with the file's other lines, if any."""
-        path, records, problem = self.path / RECORDS, [], None
+        path, records, problem = self.path / RECORDS, list[Record](), None
         for number, line in enumerate(path.read_bytes().splitlines() if path.exists() else [], 1):
             try:
                 if line.strip():
                     _Record.model_validate(record := json.loads(line))
+                    for key in ("args", "hparams") if records else ():
+                        if record[key] == records[-1][key]:  # a report holds many records
+                            record[key] = records[-1][key]
                     records.append(record)
             except ValidationError:
                 problem = f"damaged: line {number} of {RECORDS} is no DomainBed record"

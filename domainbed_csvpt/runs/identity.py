@@ -28,16 +28,19 @@ from ..data.domains import Domain
 from ..errors import InputError
 from ..methods.base import Method
 from ..methods.registry import all_methods, origins, registered
-from ..methods.settings import configure, earlier_defaults
+from ..methods.settings import configure, earlier_defaults, ignored
 from ..methods.source_code import source_digest
-from .folder import Record, RunFolder
+from .folder import PLAN_KEY, Record, RunFolder
 from .integrity import finished_records
 
 FILES_KEY = "data_digest"  # in `args`: a digest of the files' names, labels and sizes
 IMAGES_KEY = "images_digest"  # in `args`: a digest of the files' bytes and labels
 SIZES_KEY = "validation_sizes"  # in `args`: the number of images in each domain's `out` split
+DOMAIN_SIZES_KEY = "domain_sizes"  # in `args`: the number of images in each domain
+SHARED_KEY = "shared_images"  # in `args`: each test domain's images that a source has too
 CODE_KEY = "csvpt_source"  # in `hparams`: a digest of the source code of a user's method
-NOT_SETTINGS = {*RECORD_KEYS, CODE_KEY}  # the other keys of `hparams`
+DEFAULTS_KEY = "csvpt_defaults"  # in `hparams`: its defaults, so a report does not need its file
+NOT_SETTINGS = {*RECORD_KEYS, CODE_KEY, DEFAULTS_KEY}  # the other keys of `hparams`
 
 _IDENTITY = {
     CLASSES_KEY: "the class names have",
@@ -48,11 +51,22 @@ _IDENTITY = {
     OUTPUT_KEY: "the backbone's configuration or weights have",
     CODE_KEY: "the method's source code has",
 }
-# Folders may move, also the backbone's. The other keys change no result.
+DATA_KEYS = (CLASSES_KEY, DOMAINS_KEY, FILES_KEY, IMAGES_KEY)
+# Folders may move and change their names, also the backbone's. The other keys change no result.
 _NOT_COMPARED = {
-    *("output_dir", "data_dir", "backbone"),
-    *("pinned", "asked_envs", REVISION_KEY, SIZES_KEY),
+    *("output_dir", "data_dir", "dataset", "backbone"),
+    *("pinned", "asked_envs", REVISION_KEY, SIZES_KEY, DOMAIN_SIZES_KEY, SHARED_KEY, PLAN_KEY),
+    DEFAULTS_KEY,
 }
+
+
+def describe_images(domains: Sequence[Domain], shared: Sequence[int]) -> dict[str, Any]:
+    """Return what a run's `args` record of its images. `shared` is from `shared_images`."""
+    return {
+        IMAGES_KEY: images_digest(domains),
+        DOMAIN_SIZES_KEY: [len(domain.paths) for domain in domains],
+        SHARED_KEY: [shared.count(number) for number in range(len(domains))],
+    }
 
 
 def images_digest(domains: Sequence[Domain]) -> str:
@@ -75,10 +89,14 @@ def listing_digest(domains: Sequence[Domain]) -> str:
     return total.hexdigest()[:32]
 
 
-def method_identity(algorithm: str) -> dict[str, str]:
+def method_identity(algorithm: str) -> dict[str, Any]:
     """Return what a run records of a user's method. For any other algorithm it is empty."""
-    kind = registered().get(algorithm)
-    return {CODE_KEY: source_digest(kind, origins)} if kind in origins else {}
+    if (kind := registered().get(algorithm)) is None or kind not in origins:
+        return {}
+    defaults = dict(getattr(kind, "defaults", {}))
+    if issubclass(kind, Method):
+        defaults = configure(kind, {}).model_dump(mode="json")
+    return {CODE_KEY: source_digest(kind, origins), DEFAULTS_KEY: defaults}
 
 
 def recorded_values(record: Record) -> dict[str, Any]:
@@ -132,7 +150,12 @@ def check_same_run(record: Record, header: Record, run: RunFolder) -> None:
     method = all_methods().get(header["args"]["algorithm"], Method)
     defaults = configure(method, {}).recorded()
     stored = defaults | method.earlier_defaults(record["hparams"]) | recorded_values(record)
-    check_same(stored, defaults | recorded_values(header), run.path)
+    asked = defaults | recorded_values(header)
+    if method is not Method:  # a setting that has no effect tells no runs apart
+        asked |= {
+            key: stored.get(key) for key in ignored(method, asked, federated="rounds" in asked)
+        }
+    check_same(stored, asked, run.path)
 
 
 def check_same_images(before: str, now: str, run: RunFolder) -> None:

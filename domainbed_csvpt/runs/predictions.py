@@ -56,11 +56,12 @@ def flattened(by_key: Mapping[str, Predictions]) -> dict[str, Tensor]:
     }
 
 
-def read_predictions(folder: Path, split: str) -> Predictions | None:
-    """Return the stored predictions of a split, such as env0_in, or None if there are none."""
+def read_predictions(folder: Path, *splits: str) -> Predictions | None:
+    """Return the stored predictions of splits such as env0_in, or None if there are none."""
     try:
         tensors = load_file(folder / PREDICTIONS)
-        return Predictions(*(tensors[f"{split}.{name}"] for name in _STORED_NAMES))
+        columns = ([tensors[f"{split}.{name}"] for split in splits] for name in _STORED_NAMES)
+        return Predictions(*map(torch.cat, columns))
     except (FileNotFoundError, KeyError):
         return None
     except SafetensorError as error:

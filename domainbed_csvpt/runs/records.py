@@ -4,6 +4,7 @@ import json
 import math
 import re
 from collections.abc import Collection, Iterable, Mapping
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -23,8 +24,13 @@ def validation_accuracy(record: Record) -> float:
     """Return the mean accuracy over the source domains' `out` splits."""
     tests = record["args"]["test_envs"]
     # A Flower client that was offline at a checkpoint has no score there.
-    scored = sorted(int(key[3:-8]) for key in record if re.fullmatch(r"env\d+_out_acc", key))
-    return float(np.mean([record[f"env{i}_out_acc"] for i in scored if i not in tests]))
+    values = [record[key] for i, key in _validation_keys(tuple(record)) if i not in tests]
+    return float(np.add.reduce(values)) / len(values)  # it rounds as DomainBed's `np.mean` does
+
+
+@cache
+def _validation_keys(keys: tuple[str, ...]) -> list[tuple[int, str]]:
+    return sorted((int(key[3:-8]), key) for key in keys if re.fullmatch(r"env\d+_out_acc", key))
 
 
 def select(records: Iterable[Record]) -> Record:
@@ -42,12 +48,12 @@ def _holds_none_out(record: Record) -> bool:
 class History:
     """Holds the records so far and the best one's tensors. `header` is their args and hparams."""
 
-    def __init__(self, run: RunFolder, header: Record) -> None:
+    def __init__(self, run: RunFolder, header: Record, patience: int | None) -> None:
         self.run, self.header = run, json.loads(json.dumps(header))  # before any step changes it
         self.records: list[Record] = []
         self.best: dict[str, Tensor] = {}
         self.predictions: dict[str, Tensor] = {}
-        self._meter = Meter()
+        self._patience, self._meter = patience or math.inf, Meter()
 
     def add(self, measures: Record, tensors: Mapping[str, Tensor]) -> Record:
         """Add a record and return it. A measure that is `Predictions` is recorded as accuracy."""
@@ -65,7 +71,7 @@ class History:
         if not self.records:
             return None
         since_best = len(self.records) - 1 - self.records.index(select(self.records))
-        if since_best >= (self.header["hparams"].get("patience") or math.inf):
+        if since_best >= self._patience:
             return "patience"
         return "halving" if self.run.is_halved else None
 

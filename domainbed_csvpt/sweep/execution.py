@@ -8,9 +8,9 @@ from subprocess import CalledProcessError
 from typing import Any
 
 from ..checkout import make_importable
-from ..errors import RunError, describe, import_extra
+from ..errors import Diverged, RunError, describe, import_extra
 from ..hardware import default_device, reset_peak_memory
-from ..runs.folder import Busy, RunFolder
+from ..runs.folder import DIVERGED, Busy, RunFolder
 from .engines.base import JobResult
 from .jobs import Job
 from .progress import PROGRESS_FILE
@@ -40,11 +40,12 @@ def run_job(folder: str, wait: bool, until: int | None = None) -> JobResult:
                 default_device()  # it raises now if this machine's device can't be used
                 reset_peak_memory()
                 train = find_kind(job.kind).train
+                for leftover in (DIVERGED, "err.txt"):
+                    (run.path / leftover).unlink(missing_ok=True)
                 with job.in_directory():
                     if not train(job, run, until):
                         return JobResult(folder, "paused")
-                for leftover in (PROGRESS_FILE, "err.txt"):
-                    (run.path / leftover).unlink(missing_ok=True)
+                (run.path / PROGRESS_FILE).unlink(missing_ok=True)
                 run.mark_done()
     except Busy:
         return JobResult(folder, "busy")
@@ -53,6 +54,8 @@ def run_job(folder: str, wait: bool, until: int | None = None) -> JobResult:
             raise SystemExit(1) from error  # as submitit ends a job that will run again
         with suppress(OSError):  # the disk may be full
             (run.path / "err.txt").write_text(traceback.format_exc(), encoding="utf-8")
+            if isinstance(error, Diverged):
+                (run.path / DIVERGED).touch()
         crashed = isinstance(error, RuntimeError) and not isinstance(error, RunError)
         return JobResult(folder, "failed", describe(error), crashed)
     return JobResult(folder, "done")

@@ -28,6 +28,7 @@ class Job(BaseModel):
     dataset_folder: str | None = None  # where the dataset is a folder that the user named
     data_digest: str | None = None  # of the images that `csvpt sweep` planned it on
     rungs: list[int] = []  # the steps at which halving compares it with the other draws
+    n_draws: int = 0  # that halving compares; 0 if it is not recorded
     kept: dict[str, Any] = {}  # the old values of defaults that changed after its sweep began
     defaults_version: int = 3  # a file without it is from before the prompts' defaults changed
 
@@ -88,6 +89,14 @@ class Job(BaseModel):
             write_json(folder / JOB_FILE, self.model_dump())
         return folder
 
+    def check_planned_on(self, digest: str) -> None:
+        """Raise if the images are not those that `csvpt sweep` planned the job on."""
+        if self.data_digest not in (None, digest):
+            raise InputError(
+                "the images have changed since the sweep began: undo the change, or start again "
+                "in a new folder"
+            )
+
     def in_directory(self) -> AbstractContextManager[None]:
         """Return a context in which the job's relative paths are valid."""
         return chdir(self.directory if os.path.isdir(self.directory) else os.curdir)
@@ -108,10 +117,13 @@ def pinned_notes(jobs: Iterable[Mapping[str, Any]]) -> list[str]:
     ]
 
 
+def is_named_by_sweep(folder: Path) -> bool:
+    return len(folder.name) == 32 and set(folder.name) <= set("0123456789abcdef")
+
+
 def is_job(folder: Path) -> bool:
-    named_by_domainbed = len(folder.name) == 32 and set(folder.name) <= set("0123456789abcdef")
     has_files = (folder / JOB_FILE).exists() or (folder / RECORDS).exists()
-    return folder.is_dir() and (named_by_domainbed or has_files)
+    return folder.is_dir() and (is_named_by_sweep(folder) or has_files)
 
 
 def job_folders(sweep: Path) -> list[Path]:

@@ -50,6 +50,37 @@ def place(jobs: Sequence[Job]) -> list[Job]:
     return placed
 
 
+def moved(jobs: Sequence[Job]) -> dict[Path, Job]:
+    """Find the jobs that were launched before with another path to their data.
+
+    Return each one by its new folder, and with the folder that it had then.
+    """
+
+    def key(job: Job) -> str:
+        args = {name: job.args.get(name) for name in jobs[0].args}
+        return json.dumps(args | {"data_dir": None, "output_dir": None}, sort_keys=True)
+
+    others = {*neighbours(jobs)} - {job.folder for job in jobs}
+    begun = {key(job): f for f in others if (job := _stored_job(f)) is not None}
+    return {
+        job.folder: job.model_copy(update={"args": job.args | {"output_dir": str(folder)}})
+        for job in jobs
+        if (folder := begun.get(key(job)))
+    }
+
+
+def with_data_in(data_dir: Path, folders: Iterable[Path]) -> list[Job]:
+    """Return the stored jobs, changed to read their datasets from `data_dir`."""
+    if not data_dir.is_dir():
+        raise InputError(f"there is no folder {data_dir}")
+    jobs = {folder: Job.read(folder) for folder in folders if (folder / JOB_FILE).exists()}
+    for folder, job in jobs.items():
+        job.args |= {"output_dir": str(folder), "data_dir": str(data_dir.absolute())}
+        if job.dataset_folder is not None:
+            job.dataset_folder = str(data_dir.absolute() / Path(job.dataset_folder).name)
+    return list(jobs.values())
+
+
 def neighbours(jobs: Iterable[Job]) -> list[Path]:
     """Return the job folders that exist in the folders where `jobs` belong."""
     parents = {job.folder.parent for job in jobs}
@@ -135,8 +166,8 @@ def _check_settings(stored: Job, planned: Sequence[Job], folder: Path) -> None:
         before, now = ({key: side.get(key) for key in keys} for side in (before, now))
     problem = f"{folder.parent} holds jobs with other settings"
     check_equal(before, now, problem=problem, remedy=remedy)
-    digests = {job.data_digest for job in (stored, *planned) if job.args["dataset"] == dataset}
-    if len(digests - {None}) > 1:
+    digests = {job.data_digest for job in planned if job.args["dataset"] == dataset} - {None}
+    if digests and stored.data_digest not in (None, *digests):
         raise InputError(f"{folder.parent} holds jobs on other images of {dataset}: {remedy}")
 
 

@@ -3,14 +3,14 @@
 import shlex
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext, suppress
 from pathlib import Path
 
 from ..config import unknown
 from ..errors import InputError, RunError
 from ..methods.registry import registered
 from ..runs.folder import Record, RunFolder
-from ..runs.integrity import finished_records
+from ..runs.integrity import cut_short, finished_records
 from . import halving, layout
 from .engines import local, on_ray, on_slurm
 from .engines.base import Engine, EngineStarter, JobCall, JobResult
@@ -32,6 +32,7 @@ class Sweep(ABC):
     def __init__(self, spec: SweepFile, data_dir: Path | None, out: Path) -> None:
         self.spec, self.data_dir, self.out = spec, data_dir, out
         self.jobs = layout.place(self.plan())
+        halving.check_same_draws(self.jobs)
         layout.check_unchanged(layout.neighbours(self.jobs), spec.algorithms, self.jobs)
 
     @abstractmethod
@@ -54,7 +55,8 @@ class Sweep(ABC):
 
     def run(self, launcher: str) -> None:
         run_jobs(layout.write(self.jobs), launcher)
-        out = shlex.quote(str(self.out))
+        rules = self.spec.selection if "last" in self.spec.selection else ()
+        out = shlex.join([str(self.out), *(w for rule in rules for w in ("--selection", rule))])
         print(f"All {len(self.jobs)} jobs are done. For the tables: csvpt report {out}")
 
     @property
@@ -73,40 +75,44 @@ def run_jobs(folders: Sequence[Path], launcher: str) -> None:
     start = find_launcher(launcher)
     jobs: dict[str, Job] = {}
     failures: list[JobResult] = []
+    ends: dict[Path, Record] = {}
     for folder in folders:
+        run = RunFolder(folder)
         try:
-            jobs[str(folder)] = Job.read(folder)
+            with suppress(InputError) if run.is_done else nullcontext():
+                jobs[str(folder)] = Job.read(folder)
+            if run.is_done:
+                ends[folder] = finished_records(run)[-1]
         except InputError as error:
-            if not RunFolder(folder).is_done:
-                failures.append(JobResult(str(folder), "failed", str(error)))
-    for name in [name for name in jobs if RunFolder(Path(name)).is_done]:
-        try:
-            finished_records(RunFolder(Path(name)))
-        except InputError as error:
-            failures.append(JobResult(name, "failed", str(error)))
-    intact = jobs.keys() - {failure.folder for failure in failures}
-    left = {folder: job for folder, job in jobs.items() if not RunFolder(Path(folder)).is_done}
+            failures.append(JobResult(str(folder), "failed", str(error)))
+    for folder, fault in cut_short(ends).items():
+        failures.append(JobResult(str(folder), "failed", f"{fault}: {RunFolder(folder).remedy()}"))
+
+    def unfinished() -> dict[str, Job]:
+        failed = {failure.folder for failure in failures}
+        return {f: j for f, j in jobs.items() if f not in failed and not RunFolder(Path(f)).is_done}
+
     registered()  # the workers inherit the paths of users' files
-    for kind in {job.kind for job in left.values()}:
+    for kind in {job.kind for job in unfinished().values()}:
         find_kind(kind)  # the workers inherit the path to DomainBed
-    if left:
+    if unfinished():
         with start() as engine:
-            for rung in range(max(len(job.rungs) for job in left.values())):
-                failures += _run(left, dict(halving.waiting(left, rung)), engine)
-                left = {f: job for f, job in left.items() if f not in {x.folder for x in failures}}
-                halving.halve({f: jobs[f] for f in intact}, rung)
-            failures += _run(left, dict.fromkeys(left), engine)
-    if failures:
-        lines = [f"{len(failures)} of {len(folders)} jobs failed:"]
-        for failure in sorted(failures, key=lambda outcome: outcome.folder):
-            job = f" ({jobs[failure.folder]})" if failure.folder in jobs else ""
-            lines.append(f"  {failure.folder}{job}: {failure.cause}")
+            while until := halving.next_steps(unfinished()):
+                failures += _run(jobs, until, engine)
+    lines = [f"{len(failures)} of {len(folders)} jobs failed:"] if failures else []
+    for failure in sorted(failures, key=lambda outcome: outcome.folder):
+        job = f" ({jobs[failure.folder]})" if failure.folder in jobs else ""
+        lines.append(f"  {failure.folder}{job}: {failure.cause}")
+    if waiting := unfinished():
+        lines.append(
+            f"{len(waiting)} jobs wait, because halving needs every draw of their search: resume "
+            "the whole sweep or, if a job's folder is gone, run csvpt sweep again"
+        )
+    if lines:
         raise RunError("\n".join(lines))
 
 
 def _run(jobs: dict[str, Job], until: Mapping[str, int | None], engine: Engine) -> list[JobResult]:
-    if not until:
-        return []
     # Similar jobs run one after another, so that a worker can keep its backbone loaded.
     keys = ("hparams", "dataset", "algorithm")
     left = sorted(until, key=lambda folder: [jobs[folder].args[key] or "" for key in keys])

@@ -15,10 +15,10 @@ from ..config import HOLDOUT_FRACTION, MOST_JOBS, MOST_STEPS, unknown
 from ..data.benchmarks import BENCHMARKS
 from ..errors import InputError
 from ..methods.search import extremes
-from ..methods.settings import setting_owners, typed
+from ..methods.settings import no_effect, setting_owners, typed
 from ..toml_files import read_toml, validate
 
-Rule = Literal["training-domain", "pooled", "test-domain", "oracle", "leave-one-out"]
+Rule = Literal["training-domain", "pooled", "test-domain", "oracle", "leave-one-out", "last"]
 Protocol = Literal["leave-one-out", "one-source", "seen-domains"]
 Names = Annotated[list[str], Field(min_length=1)]
 Count = Annotated[int, Field(gt=0)]
@@ -31,7 +31,6 @@ EVERY_KEY = "all"
 _GRID_ARGUMENTS = ("holdout_fraction", "steps")
 _KEYS_OF_KIND = {
     "domainbed": {
-        "selection",
         "n_hparams",
         "steps",
         "holdout_fraction",
@@ -42,6 +41,7 @@ _KEYS_OF_KIND = {
     "federated": {"rounds"},
 }
 _TRAINING_KEYS = {"algorithms", "test_domains", "n_trials", "checkpoint_freq", "protocols"}
+_TRAINING_KEYS |= {"selection"}
 
 
 class SweepFile(BaseModel):
@@ -78,6 +78,21 @@ class SweepFile(BaseModel):
         shared = {k: v for k, v in self.search.items() if k not in own and k not in fixed}
         return shared | own.get(algorithm, {})
 
+    def extremes(self, algorithm: str) -> list[dict[str, Any]]:
+        """Return the algorithm's settings with each choice or bound of its search in turn."""
+        spaces = self.spaces(algorithm).items()
+        ends = {key: extremes(space, key) for key, space in spaces if space != DOMAINBEDS_SPACE}
+        base = {key: values[-1] for key, values in ends.items()} | self.settings(algorithm)
+        return [base, *(base | {key: value} for key in ends for value in ends[key])]
+
+    def refuse_useless(self, algorithm: str, useless: Callable[[dict[str, Any]], set[str]]) -> None:
+        """Raise if a setting in the algorithm's own table has no effect on any of its jobs."""
+        keys = set(_algorithm_tables(self.hparams).get(algorithm, {}))
+        for _, point in self.points() if keys else ():
+            keys = keys.intersection(*map(useless, point.extremes(algorithm)))
+        if keys:
+            raise InputError(f"[hparams.{algorithm}]: {no_effect(min(keys), algorithm)}")
+
     def folder_of(self, dataset: str, data_dir: Path | None) -> Path:
         """Return a dataset's folder, for the kinds of sweep that do not use DomainBed."""
         if dataset in self.folders:
@@ -86,8 +101,7 @@ class SweepFile(BaseModel):
             raise InputError(unknown("dataset", dataset, [*BENCHMARKS, *self.folders]))
         if data_dir is None:
             raise InputError(f"give --data-dir, the folder that holds {dataset}")
-        if not (folder := data_dir / BENCHMARKS[dataset].folder).is_dir():
-            raise InputError(f"there is no folder {folder}")
+        BENCHMARKS[dataset].check_folder(folder := data_dir / BENCHMARKS[dataset].folder)
         return folder
 
     def check_size(self, test_sets: int) -> None:
@@ -216,9 +230,11 @@ def _refuse_other_kinds(sweep: SweepFile, path: Path) -> None:
         raise InputError(f'{path}: a sweep of the kind "{sweep.kind}" has no {invalid[0]}{hint}')
     if sweep.kind == "domainbed" and "seen-domains" in sweep.protocols:
         raise InputError(f'{path}: the protocol seen-domains needs kind = "federated"')
+    if "leave-one-out" in sweep.selection and sweep.kind != "domainbed":
+        raise InputError(f"{path}: a federated sweep has no leave-one-out selection")
     if "leave-one-out" in sweep.selection and "leave-one-out" not in sweep.protocols:
         raise InputError(f"{path}: leave-one-out selection needs the leave-one-out protocol")
-    if sweep.halving and (lost := sorted({"oracle", "leave-one-out"} & {*sweep.selection})):
+    if sweep.halving and (lost := sorted({"oracle", "leave-one-out", "last"} & {*sweep.selection})):
         raise InputError(f"{path}: {lost[0]} selection needs whole runs, which halving cuts short")
     if trains and not sweep.algorithms:
         raise InputError(f'{path}: it needs a line like algorithms = ["NAME"]')

@@ -10,6 +10,7 @@ from unicodedata import east_asian_width
 from ..display import visible
 from ..errors import InputError
 from ..files import write_json, write_whole
+from ..runs.official_splits import find_test_rows
 from ..runs.predictions import read_predictions
 from ..templates import render
 from .loop import Loop
@@ -22,17 +23,22 @@ _LETTER_WIDTH = 7.5
 
 
 def write_confusion(loop: Loop, classes: Sequence[str]) -> None:
-    """Count the predictions on each source's `out` split and on each test domain's `in` split."""
+    """Count the predictions on a source's `out` split, a test domain's `in`, and all test rows."""
     names, tests, counts = list(loop.feed.sizes), loop.plan.test_envs, []
+    rows = {number: i for i, number in find_test_rows(loop.history.header).items()}
     for i in range(len(names)):
-        found = read_predictions(loop.run.path, f"env{i}_{'in' if i in tests else 'out'}")
+        splits = ("in", "out") if i in rows else ("in",) if i in tests else ("out",)
+        found = read_predictions(loop.run.path, *(f"env{i}_{split}" for split in splits))
         assert found is not None
         counts.append(Counter(zip(found.labels.tolist(), found.predicted.tolist(), strict=True)))
     stored = {name: _as_json(own, len(classes)) for name, own in zip(names, counts, strict=True)}
     write_json(loop.run.path / COUNTS, stored)
     held_out = sum((counts[i] for i in loop.schedule.sources), Counts())
     panels = {"Held-out images of the training domains": held_out}
-    panels |= {f"Test domain {names[i]}": counts[i] for i in tests}
+    panels |= {
+        f"{'Test' if rows.get(i, i) in tests else 'Seen'} domain {names[i]}": counts[i]
+        for i in tests
+    }
     write_whole(loop.run.path / PICTURE, _draw(panels, classes).encode())
 
 

@@ -16,7 +16,7 @@ from ..errors import InputError, naming_memory
 from ..hardware import announce_device, default_device, seeded
 from ..methods.base import Method
 from ..methods.registry import find_method
-from ..methods.settings import configure
+from ..methods.settings import configure, refuse_ignored
 from ..runs.folder import RunFolder
 from ..runs.identity import as_begun, is_finished
 from ..runs.loading import load
@@ -71,6 +71,8 @@ def fit_folder(
     if counts["steps"] is None:
         counts["steps"] = _default_steps(kind, run)
     settings = configure(kind, as_begun(algorithm, given, run))
+    if not run.has_begun:
+        refuse_ignored(kind, given)
     tests = [test_domain] if isinstance(test_domain, str) else test_domain or ()
     data = prepare(source, out, tests, images=images, **counts)
     backbone = load_backbone(settings.backbone, settings.image_size)

@@ -74,7 +74,7 @@ class Loop:
             if method.first_trained_block(method.backbone, method.settings):
                 self.plan = plan = replace(plan, augment_validation=False)  # so that it is stored
         self.feed, self.schedule = feed, schedule or Schedule(plan, feed)
-        self.history, self._unscored = History(run, header), _Unscored()
+        self.history, self._unscored = History(run, header, plan.patience), _Unscored()
         if state := self.history.resume(["data", "algorithm", "random"], ["unscored", "header"]):
             self._unscored = _Unscored(**state.get("unscored", {}))
             check_same_images(state["data"], feed.digest, run)
@@ -117,6 +117,9 @@ class Loop:
     ) -> bool:
         if self.history.reason_to_stop():
             return True
+        # Another launcher may have brought the job this far already.
+        if until is not None and self.history.records and self._is_paused(until):
+            return False
         saved = time.perf_counter()
         check_every = 1 if self.feed.device.type == "cpu" else _STEPS_BETWEEN_CHECKS
         for step, update in enumerate(self._updates(self.next_step), self.next_step):
@@ -136,9 +139,12 @@ class Loop:
             if self.plan.is_checkpoint(step):
                 if self.history.reason_to_stop():
                     break
-                if until is not None and until < self.next_step < self.plan.steps:
+                if until is not None and self._is_paused(until):
                     return False
         return True
+
+    def _is_paused(self, until: int) -> bool:
+        return until <= self.history.records[-1]["step"] < self.plan.steps - 1
 
     def _updates(self, start: int) -> Iterator[Mapping[str, Any]]:
         if start == self.plan.steps:

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..data.feeds import Batch, BatchRequest, Feed, in_batches, plain_requests
-from ..data.splits import Indices, check_splits, check_test_domains, split_domain
-from ..errors import InputError
+from ..data.splits import Indices, check_splits, check_test_domains, check_unlabeled, split_domain
 from ..features.sampling import balanced_weights
 
 # Each use of randomness has a stream of its own, seeded by (seed, stream, step, ...).
@@ -29,6 +28,7 @@ class Plan:
     augment_validation: bool  # DomainBed augments the source domains' `out` splits too
     score_training_images: bool  # the source domains' `in` accuracy, which no selection reads
     score_step_0: bool = True
+    patience: int | None = None
     uda_holdout_fraction: float = 0.0
     adapts: bool = False  # the algorithm is given the test domains' unlabeled share
 
@@ -43,6 +43,7 @@ class Plan:
             augment_validation=as_domainbed,
             score_training_images=not as_domainbed,
             score_step_0=hparams.get("score_step_0", True),
+            patience=hparams.get("patience"),
             uda_holdout_fraction=args.get("uda_holdout_fraction", 0.0),
             adapts=args["task"] == "domain_adaptation",
         )
@@ -58,6 +59,8 @@ class Schedule:
     def __init__(self, plan: Plan, feed: Feed) -> None:
         check_test_domains(plan.test_envs, len(feed.sizes))
         check_splits(feed.sizes, plan.holdout_fraction, plan.test_envs, plan.batch_size)
+        unlabeled = plan.holdout_fraction, plan.uda_holdout_fraction, plan.test_envs
+        check_unlabeled(feed.sizes, *unlabeled, adapts=plan.adapts)
         self._plan, self._feed = plan, feed
         self.splits = [
             split_domain(
@@ -69,8 +72,6 @@ class Schedule:
         self.sources = [i for i in range(len(self.splits)) if i not in plan.test_envs]
         self.steps_per_epoch = min(len(split.inner) for split in self.splits) / plan.batch_size
         self._unlabeled = {i: s.unlabeled for i, s in enumerate(self.splits) if len(s.unlabeled)}
-        if plan.adapts and not self._unlabeled:
-            raise InputError("domain adaptation has no unlabeled images: set uda_holdout_fraction")
 
     def labeled(self, start: int) -> Iterator[BatchRequest]:
         pools = {i: self.splits[i].inner for i in self.sources}

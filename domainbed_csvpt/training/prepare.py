@@ -8,14 +8,15 @@ from typing import Any
 
 from ..backbones import Backbone
 from ..config import CLASSES_KEY, DOMAINS_KEY, HOLDOUT_FRACTION, MOST_STEPS, Settings
-from ..data.checks import files_in_two_domains
+from ..data.benchmarks import BENCHMARKS
+from ..data.checks import files_in_two_domains, shared_images
 from ..data.domains import Domain, digest, merged, sizes_of
 from ..data.names import find_name
 from ..data.reading import check_outside, list_data, readable
 from ..data.splits import check_splits, check_test_domains
 from ..errors import InputError
 from ..runs.folder import Record
-from ..runs.identity import IMAGES_KEY, images_digest, method_identity
+from ..runs.identity import describe_images, method_identity
 
 
 @dataclass(frozen=True)
@@ -25,28 +26,35 @@ class RunData:
     classes: Sequence[str]
     tests: list[int]  # the indices of the domains that are only scored
     notes: Sequence[str] = ()
+    shared: Sequence[int] = ()  # the domain of each test image that a source has too
 
     @property
     def names(self) -> list[str]:
         return [domain.name for domain in self.domains]
 
-    def checked(self, settings: Settings, batch_size: int) -> "RunData":
-        """Return the data with only readable images. This is slow, so call it last."""
+    def checked(self, settings: Settings, batch_size: int, dataset: str | None = None) -> "RunData":
+        """Return the data with only readable images. This is slow, so call it last.
+
+        `dataset` is the name that a sweep has for the data.
+        """
         domains, notes = readable(self.domains, self.classes, settings)
         check_splits(sizes_of(domains), HOLDOUT_FRACTION, self.tests, batch_size)
-        if groups := files_in_two_domains(domains):
+        copies, is_public = files_in_two_domains(domains), domains[0].as_domainbed
+        shared = shared_images(copies, self.tests, allowed=is_public or dataset in BENCHMARKS)
+        if copies:
             notes.append(
-                f"{len(groups)} of the images are in more than one domain, which inflates the "
-                f"scores, such as {' and '.join(groups[0])}; csvpt doctor lists them all"
+                f"{len(copies)} of the images are in more than one domain, which inflates the "
+                f"scores, such as {' and '.join(path for _, path in copies[0])}; csvpt doctor "
+                "lists them all"
             )
-        return replace(self, domains=domains, notes=notes)
+        return replace(self, domains=domains, notes=notes, shared=shared)
 
     def args(self, out: Path) -> dict[str, Any]:
         return {
             "dataset": self.source.resolve().name,
             "data_dir": str(self.source.resolve().parent),
             "data_digest": digest(self.domains),
-            IMAGES_KEY: images_digest(self.domains),
+            **describe_images(self.domains, self.shared),
             "test_envs": self.tests,
             "output_dir": str(out),
         }

@@ -11,6 +11,8 @@ from ...config import MOST_STEPS, ROUNDS, ROUNDS_BETWEEN_CHECKPOINTS, Words
 from ...data.names import check_names, one_spelling
 from ...display import notify
 from ...errors import InputError
+from ...methods.registry import find_method
+from ...methods.settings import refuse_ignored
 from ...runs.folder import RunFolder
 from ...runs.identity import as_begun
 from ...toml_files import read_toml, validate
@@ -49,6 +51,8 @@ def serve(grid: Grid, path: Path) -> None:
         raise InputError(f"{path}: classes has {max(classes, key=file.classes.count)!r} twice")
     check_names("classes", [classes])
     run = RunFolder(path.parent / Path(file.out).expanduser())
+    if not run.has_begun:
+        refuse_ignored(find_method(file.algorithm, federated=True), file.hparams, federated=True)
     given = as_begun(file.algorithm, file.hparams, run)
     task = make_task(file.algorithm, classes, given, (), rounds=file.rounds, seed=file.seed)
     request = Request(
