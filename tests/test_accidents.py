@@ -92,7 +92,8 @@ def test_a_sweep_goes_on_with_data_that_only_moved(
 ):
     launch(way, "unbroken")
     after_the_first_job(lambda: own_data.parent.rename(tmp_path / "moved"))
-    assert launch(way, "out", status=1).count("there is no folder") == 3
+    error = launch(way, "out", status=1)
+    assert error.count("there is no folder") == 3 and "--data-dir" in error
     if again == "resume":
         csvpt("resume", tmp_path / "out", "--data-dir", tmp_path / "moved")
     else:

@@ -156,6 +156,11 @@ def test_train_refuses_in_one_line_which_the_report_repeats(
     assert message in csvpt("report", tmp_path / "out", status=2).err
 
 
+def test_train_without_a_data_folder_asks_for_one(tmp_path):
+    with pytest.raises(InputError, match="give --data_dir"):
+        stock_train("--dataset", "PACS", "--algorithm", "CSVPT", "--output_dir", tmp_path)
+
+
 def test_a_sweep_of_a_federated_algorithm_points_to_federate_and_leaves_no_job(data, tmp_path):
     arguments = sweep_arguments(data.parent, tmp_path, "csvpt", ["CSVPT", "DiPrompT"], {}, 2)
     assert "it needs csvpt federate" in python(*arguments, status=2).stderr

@@ -187,6 +187,15 @@ def test_an_unfinished_draw_is_shown_and_unpairs_its_trial_but_a_diverged_one_wa
     assert (line["draws"], line["unfinished"], line["paired"][0]["trials"]) == (2, 1, 2)
 
 
+def test_an_unfinished_job_counts_only_for_its_own_row(csvpt, tmp_path):
+    write_row(tmp_path, "VPT", 0.5)
+    for tests in ([1, 2, 3], [0, 2, 3]):
+        job = [write_run(tmp_path, "VPT", tests, lambda *_: 0.5, trial_seed=t) for t in (0, 1)][1]
+    (job / "done").unlink()
+    found = {x["conditions"].get("trained_on"): x["unfinished"] for x in averages(csvpt, tmp_path)}
+    assert found == {None: 0, "art_painting": 0, "cartoon": 1}
+
+
 def write_scored(sweep, algorithm, right, trial, *, predictions=True):
     """One job on PACS's first domain. `right` says which of its images it got right."""
     sizes = [len(right) * 5 // 4] * 4

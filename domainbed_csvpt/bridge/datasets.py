@@ -22,7 +22,7 @@ from ..hardware import announce_device, usable_cores
 from ..methods.base import Method
 from ..methods.registry import find_method
 from .feeds import keep_augmentations
-from .image_folders import wrap_image_folders
+from .image_folders import benchmark_of, wrap_image_folders
 from .named_datasets import register_from_environment
 from .names import exiting_on_mistakes, script_arguments
 from .other_datasets import known_classes, to_normalised_rgb
@@ -49,6 +49,8 @@ def _wrap(dataset_class: Any) -> None:
             if train_args and hasattr(self, "csvpt_folder"):
                 begin_run(self, test_envs, hparams, train_args)
             return
+        if benchmark_of(self) and given.get("root", "") is None:
+            raise InputError(f"give --data_dir, the folder that holds {benchmark_of(self)}")
         backbone, settings = resolve(hparams)
         if train_args:
             announce_device(device_of_script(), settings.precision)

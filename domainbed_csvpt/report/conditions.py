@@ -150,10 +150,9 @@ def _own_conditions(run: Run, domains: Sequence[str]) -> tuple[Conditions, Condi
     if run.is_federated:
         arguments["rounds"], usual["rounds"] = args["rounds"], ROUNDS
     elif not arguments["steps"]:  # the dataset chose the length
-        length = planned_length(run.records[-1]) or (
-            not run.stopped_by and run.records[-1]["step"] + 1
-        )
-        arguments["steps"] = None if length in (steps, False) else length
+        last = run.records[-1]
+        length = planned_length(last) or (None if run.stopped_by else last["step"] + 1)
+        arguments["steps"] = None if length == steps else length
     arguments["backbone"] = hparams.get("backbone", STOCK_NETWORK)
     arguments["image_size"] = hparams.get("image_size")
     if identity.FILES_KEY in args or ALGORITHM_KEY in hparams:
@@ -187,9 +186,7 @@ def _of_stock_algorithm(
     about = run.args["algorithm"], run.args["dataset"], json.dumps(given)
     defaults, unused = stock.defaults_and_unused(*about)
     defaults = defaults | run.hparams.get(identity.DEFAULTS_KEY, {})
-    return arguments | given | dict.fromkeys(unused & given.keys(), IGNORED) | {
-        "backbone": arguments["backbone"]
-    }, defaults
+    return given | arguments | dict.fromkeys(unused & given.keys(), IGNORED), defaults
 
 
 def _of_method(run: Run, given: Conditions, arguments: Conditions) -> tuple[Conditions, Conditions]:

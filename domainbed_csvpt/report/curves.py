@@ -5,6 +5,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from ..errors import import_extra
+from ..runs.folder import RunFolder
 from ..runs.records import validation_accuracy
 from .contents import Report
 from .runs import Run, SkippedRun
@@ -18,7 +19,7 @@ def write_curves(report: Report, out: Path) -> int:
     writer_class = import_extra("torch.utils.tensorboard", "tensorboard").SummaryWriter
     runs: list[Run | SkippedRun] = [
         *(run for row in report.rows for run in row.runs),
-        *report.skipped,
+        *(run for run in report.skipped if not RunFolder(run.folder).is_done),
     ]
     by_folder = {run.folder: run.records for run in runs if run.records}
     for folder, records in by_folder.items():

@@ -3,12 +3,14 @@
 import textwrap
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any
 from urllib.parse import quote
 
 from ..display import visible
 from ..plots import new_figure, render
 from .contents import Report
+from .notes import notes_on_data
 from .rows import Row
 from .tables import setup_note
 
@@ -28,15 +30,20 @@ def draw_figures(report: Report) -> dict[str, bytes]:
             columns = min(len(panels), _PANELS_A_ROW)
             lines = -(-len(panels) // columns)
             width = max(5.5, 3.0 * columns)
-            with new_figure(width, 0.9 + 2.7 * lines) as figure:
+            names = [textwrap.fill(visible(name), int(13 * width)) for name in curves]
+            legend_height = 0.2 * sum(name.count("\n") + 1 for name in names)
+            on_data = (
+                notes_on_data(row.by_dataset[dataset], report.domains[dataset])
+                for row in report.rows
+                if dataset in row.by_dataset
+            )
+            title = f"{dataset}, {report.rules[0]} selection. {setup_note(report, dataset)}"
+            title = " ".join([title, *dict.fromkeys(chain(*on_data))])
+            with new_figure(width, 0.9 + 2.7 * lines + legend_height) as figure:
                 for number, domain in enumerate(panels, 1):
                     axes = figure.add_subplot(lines, columns, number)
-                    _draw_panel(axes, report, dataset, domain, key, curves)
-                title = f"{dataset}, {report.rules[0]} selection. {setup_note(report, dataset)}"
-                notes = (
-                    n for c in curves.values() for row in c for n in report.notes(row, dataset)
-                )
-                title = " ".join([title, *(n for n in dict.fromkeys(notes) if dataset in n)])
+                    drawn = _draw_panel(axes, report, dataset, domain, key, curves)
+                figure.legend(drawn, names, loc="outside lower center", fontsize="small")
                 figure.suptitle(textwrap.fill(visible(title), int(14 * width)), fontsize=9)
                 for suffix in ("png", "pdf"):
                     files[f"{quote(f'{dataset}-{key}', safe='')}.{suffix}"] = render(figure, suffix)
@@ -73,7 +80,8 @@ def _draw_panel(
     domain: int | None,
     key: str,
     curves: dict[str, list[Row]],
-) -> None:
+) -> list[Any]:
+    """Draw a line for each curve, and return the lines."""
     lines, ticks = [], set()
     for number, rows in enumerate(curves.values()):
         scores = {
@@ -92,5 +100,4 @@ def _draw_panel(
     axes.set_ylabel(f"{report.metric.title.lower()} on the left-out domain (%)")
     axes.set_title(visible(report.domain_name(dataset, domain)))
     axes.grid(alpha=0.3)
-    if len(axes.figure.axes) == 1:
-        axes.legend(lines, [textwrap.fill(visible(name), 45) for name in curves], fontsize="small")
+    return lines

@@ -141,21 +141,25 @@ def _varied_keys(runs: Sequence[Run], conditions: Mapping[Run, dict[str, Any]]) 
 def _add_unfinished(rows: Sequence[Row], skipped: Sequence[SkippedRun]) -> None:
     """Give each job without a score to the row whose jobs were launched like it."""
 
-    def launch(folder: Path, args: Mapping[str, Any], hparams: Any) -> str:
-        keys = ("hparams", "steps", "task", "holdout_fraction") if "rounds" not in args else ()
+    def launch(folder: Path, args: Mapping[str, Any], hparams: Any, several: bool) -> str:
+        is_federated, tests = "rounds" in args, args["test_envs"]
+        keys = () if is_federated else ("hparams", "steps", "task", "holdout_fraction")
         about = [args.get(key) for key in ("algorithm", *keys)]
-        is_fit = FILES_KEY in args and "rounds" not in args
-        n_tests = len(args["test_envs"]) if "rounds" in args else None
-        return ascii([folder.parent, about, is_fit and hparams, n_tests])
+        is_fit = FILES_KEY in args and not is_federated  # its settings are not among its arguments
+        return ascii([folder.parent, about, is_fit and hparams, tests if several else bool(tests)])
 
     owners = {
-        launch(run.folder, run.args, run.hparams): row
-        for row in (sorted(rows, key=lambda row: not row.source) if skipped else ())
+        launch(run.folder, run.args, run.hparams, len(run.scored_domains) > 1): row
+        for row in (rows if skipped else ())
         for run in row.runs
     }
-    for job in (job for job in skipped if job.args):
-        hparams = job.records[0]["hparams"] if job.records else None
-        if job.args and (row := owners.get(launch(job.folder, job.args, hparams))):
+    for job, args in ((job, job.args) for job in skipped if job.args):
+        about = job.folder, args, job.records[0]["hparams"] if job.records else None
+        # A job with two test domains may only serve leave-one-out selection.
+        row = owners.get(launch(*about, True)) or owners.get(
+            launch(*about, len(args["test_envs"]) > 2)
+        )
+        if row:
             row.unfinished.append(job)
 
 
@@ -189,9 +193,8 @@ def _alike(firsts: Sequence[Row], seconds: Sequence[Row]) -> Iterator[tuple[Row,
     def by_used_keys(rows: Sequence[Row]) -> dict[frozenset[str], list[Row]]:
         groups = defaultdict(list)
         for row in rows:
-            groups[
-                frozenset(k for k in varied if row.conditions.get(k, IGNORED) is not IGNORED)
-            ].append(row)
+            used = (key for key in varied if row.conditions.get(key, IGNORED) is not IGNORED)
+            groups[frozenset(used)].append(row)
         return groups
 
     def values(row: Row, keys: Sequence[str]) -> str:

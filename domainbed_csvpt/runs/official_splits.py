@@ -45,7 +45,8 @@ def by_domain(records: Sequence[Record]) -> list[Record]:
         sizes = args.get(DOMAIN_SIZES_KEY) or [round(n / HOLDOUT_FRACTION) for n in sizes]
         args[SIZES_KEY] = [args[SIZES_KEY][i] for i in kept]
         args[DOMAIN_SIZES_KEY] = [sizes[rows.get(i, i)] for i in kept]  # of the scored images
-    args.pop(SHARED_KEY, None)  # a user's data have none
+    if shared := args.get(SHARED_KEY):
+        args[SHARED_KEY] = [shared[rows.get(i, i)] for i in kept]
     header = {"args": args, "hparams": last["hparams"] | {DOMAINS_KEY: [names[i] for i in kept]}}
 
     def renumbered(record: Record) -> Record:

@@ -103,6 +103,8 @@ def run_jobs(folders: Sequence[Path], launcher: str) -> None:
     for failure in sorted(failures, key=lambda outcome: outcome.folder):
         job = f" ({jobs[failure.folder]})" if failure.folder in jobs else ""
         lines.append(f"  {failure.folder}{job}: {failure.cause}")
+    if any("there is no folder" in failure.cause for failure in failures):
+        lines.append("If the data have moved, give their new place to csvpt resume as --data-dir")
     if waiting := unfinished():
         lines.append(
             f"{len(waiting)} jobs wait, because halving needs every draw of their search: resume "
