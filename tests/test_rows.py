@@ -155,6 +155,12 @@ def test_domain_adaptation_has_a_table_of_its_own_and_no_pair(csvpt, tmp_path):
     assert "same conditions" in csvpt("report", tmp_path, "--compare", "DANN", "ERM", status=2).err
 
 
+def test_rows_with_other_source_domains_are_not_paired(csvpt, tmp_path):
+    write_row(tmp_path, "VPT", 0.5)
+    write_run(tmp_path, "CSVPT", [0, 1], lambda *_: 0.9)
+    assert not build_report(tmp_path).pairs
+
+
 def write_search(sweep, algorithm, draws):
     return [
         write_row(sweep, algorithm, 0.5 + draw / 100, hparams_seed=draw, trial_seed=trial)

@@ -199,7 +199,9 @@ def _alike(firsts: Sequence[Row], seconds: Sequence[Row]) -> Iterator[tuple[Row,
 
     def values(row: Row, keys: Sequence[str]) -> str:
         found = [row.conditions.get(key) for key in keys]
-        return ascii([row.source, *(float(v) if type(v) is int else v for v in found)])
+        run = row.runs[0]  # a federated run names its sources even if it leaves out one domain
+        sources = None if len(run.args["test_envs"]) == 1 else row.conditions["trained_on"]
+        return ascii([sources, *(float(v) if type(v) is int else v for v in found)])
 
     for ours, theirs in product(by_used_keys(firsts).items(), by_used_keys(seconds).items()):
         keys, index = [*_PROTOCOL, *ours[0] & theirs[0]], defaultdict(list)
