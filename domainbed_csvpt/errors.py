@@ -18,6 +18,7 @@ class Diverged(RunError):
     """A value is not finite. Unlike an accident, this is a result of the run's settings."""
 
 
+NOT_FINITE = "is not finite"  # in the text of `Diverged`, by which a report recognises it
 ERROR_START = "domainbed-csvpt: error: "  # of the line that ends a DomainBed script
 OUT_OF_MEMORY = (
     "out of memory: lower batch_size, image_size or n_prompts, or take a smaller backbone"

@@ -23,7 +23,7 @@ from safetensors.torch import save_file
 from domainbed_csvpt import fit
 from domainbed_csvpt.backbones import load_backbone
 from domainbed_csvpt.methods.registry import find_method, methods
-from domainbed_csvpt.methods.settings import configure, useless
+from domainbed_csvpt.methods.settings import configure, without_effect
 from domainbed_csvpt.model import patching
 from domainbed_csvpt.runs.folder import RunFolder
 from domainbed_csvpt.sweep.jobs import Job
@@ -62,7 +62,7 @@ def configured(algorithm="CSVPT", **given):
 
 def usable(algorithm, given, federated=False):
     """`given` without the settings that `fit` or `federate` would refuse for this algorithm."""
-    idle = useless(find_method(algorithm, federated=federated), given, federated=federated)
+    idle = without_effect(find_method(algorithm, federated=federated), given, federated=federated)
     return {key: value for key, value in given.items() if key not in idle}
 
 

@@ -102,6 +102,18 @@ def test_a_sweep_goes_on_with_data_that_only_moved(
     assert "Left out" not in csvpt("report", tmp_path / "out").out
 
 
+def test_resume_finds_a_renamed_folder_through_the_variable(
+    launch, after_the_first_job, own_data, tmp_path
+):
+    after_the_first_job(lambda: own_data.rename(tmp_path / "renamed"))
+    launch("file", "out", status=1)
+    named = {"CSVPT_DATASETS": f"Moving={tmp_path / 'renamed'}"}
+    assert (
+        "All 4 jobs"
+        in python("-m", "domainbed_csvpt.cli", "resume", tmp_path / "out", env=named).stdout
+    )
+
+
 def test_fit_goes_on_with_a_renamed_data_folder(own_data, small, tmp_path):
     fit(own_data, tmp_path / "run", steps=2, **small)
     before = finished_jobs(tmp_path)

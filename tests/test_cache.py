@@ -6,6 +6,7 @@ import pytest
 import torch
 from PIL import Image
 
+from domainbed_csvpt import fit
 from domainbed_csvpt.data import cache
 from domainbed_csvpt.data.cache import ImageCache
 from domainbed_csvpt.data.feeds import BatchRequest, ImageFeed
@@ -98,6 +99,14 @@ def test_pixels_of_files_that_changed_while_they_were_read_are_not_kept(own_data
     assert domains[0].signature
     Image.new("RGB", (8, 8)).save(domains[0].paths[0])
     assert ImageCache(tmp_path / "cache", 10**9).fill(domains[:1], 16) == [None]
+
+
+def test_with_the_cache_off_fit_hashes_each_file_once(data, small, tmp_path, monkeypatch):
+    paths, file_digest = [], cache.file_digest
+    monkeypatch.setattr(cache, "file_digest", lambda path: paths.append(path) or file_digest(path))
+    monkeypatch.setenv("CSVPT_CACHE", "off")
+    fit(data, tmp_path / "run", steps=1, **small)
+    assert sorted(paths) == sorted(map(str, data.rglob("*.png")))
 
 
 def test_with_the_cache_off_no_folder_is_made(data, tmp_path, monkeypatch):

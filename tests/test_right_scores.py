@@ -109,7 +109,7 @@ def test_patience_never_decides_a_seen_domains_score(federated_sweep, csvpt, dat
     assert "patience would stop on" in federated_sweep(data, *both, status=2).err
     given = "--set", f"backbone={clip}", "--set", "patience=1", "--checkpoint-freq", 1
     csvpt("federate", data, "--out", tmp_path / "run", "--rounds", 4, *given)
-    assert "patience has watched" in csvpt("report", tmp_path / "run", status=2).err
+    assert "patience used its held-out images" in csvpt("report", tmp_path / "run", status=2).err
 
 
 def test_last_takes_the_last_checkpoint_and_never_looks_at_the_test_domain(csvpt, tmp_path):

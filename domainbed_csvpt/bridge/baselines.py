@@ -55,9 +55,10 @@ def adapt_stock_algorithms(algorithms: Any) -> None:
     @wraps(stock_init)
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         stock_init(self, *args, **kwargs)
-        if uses_our_backbone(getattr(self, "hparams", None) or {}):
+        hparams = getattr(self, "hparams", None) or {}
+        if uses_our_backbone(hparams):
             check_can_fine_tune(type(self), has_cuda=torch.cuda.is_available())
-        check_foreign_backbone(type(self), getattr(self, "hparams", None) or {})
+        check_foreign_backbone(type(self), hparams)
 
     algorithms.Algorithm.__init__ = __init__
     if hasattr(algorithms, "IGA"):

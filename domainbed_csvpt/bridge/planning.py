@@ -18,7 +18,7 @@ from ..data.splits import seed_hash
 from ..errors import InputError
 from ..methods.base import Method
 from ..methods.registry import all_methods, find_method
-from ..methods.settings import configure, setting_owners, useless
+from ..methods.settings import configure, setting_owners, without_effect
 from ..runs.identity import NOT_SETTINGS
 from ..sweep.jobs import Job
 from ..sweep.spec import DOMAINBEDS_SPACE, EVERY_KEY, SweepFile
@@ -84,13 +84,14 @@ def _check_settings(sweep: SweepFile) -> None:
         if invalid := [key for key in (*given, *spaces.keys() - {EVERY_KEY}) if key not in known]:
             raise InputError(unknown("setting", invalid[0], [*known, *SweepFile.model_fields]))
         for trial in point.extremes(algorithm):
-            values = loop_settings(algorithm, trial) if not is_ours(algorithm) else trial
-            values = {k: v for k, v in values.items() if k in setting_owners()}
-            configure(find_method(algorithm) if is_ours(algorithm) else Method, values)
-            if not is_ours(algorithm):
+            if is_ours(algorithm):
+                method, values = find_method(algorithm), trial
+            else:
                 check_foreign_backbone(vars(algorithms)[algorithm], trial)
+                method, values = Method, loop_settings(algorithm, trial)
+            configure(method, {k: v for k, v in values.items() if k in setting_owners()})
     for name in sweep.algorithms:
-        sweep.refuse_useless(name, partial(_useless, name))
+        sweep.refuse_ignored(name, partial(_without_effect, name))
         own = sweep.search.get(name, {})
         drawable = {
             *_spaces(sweep, sweep.datasets[0], name),
@@ -100,9 +101,11 @@ def _check_settings(sweep: SweepFile) -> None:
             raise InputError(f"[search.{name}] has {invalid[0]}, but {name} can't draw that")
 
 
-def _useless(algorithm: str, values: dict[str, Any]) -> set[str]:
+def _without_effect(algorithm: str, values: dict[str, Any]) -> set[str]:
     if is_ours(algorithm):
-        return useless(find_method(algorithm), values) | (values.keys() - setting_owners().keys())
+        return without_effect(find_method(algorithm), values) | (
+            values.keys() - setting_owners().keys()
+        )
     return unused_hparams(algorithm, values)
 
 
@@ -155,7 +158,7 @@ def _draws_matter(algorithm: str, hparams: dict[str, Any]) -> bool:
     """Return False for a method that is fitted in one step and uses no setting that is drawn."""
     if not is_ours(algorithm) or (method := find_method(algorithm)).default_steps != 1:
         return True
-    values = registry_defaults(algorithm) | hparams | {"total_steps": 1}
+    values = registry_defaults(algorithm) | hparams
     drawn = method.search.keys() - hparams.keys() - unused_hparams(algorithm, values)
     return bool(drawn or hparams.get(SEARCH_KEY))
 

@@ -82,20 +82,26 @@ class ImageCache:
             ) from error
 
     def digests(self, domain: Domain) -> NDArray[np.void]:
-        """Return each file's SHA-256. With the cache on, unchanged files are read only once."""
+        """Return each file's SHA-256. A `Domain` reads its files only once for that."""
+        if not domain.known_digests:
+            domain.known_digests.append(self._read_digests(domain))
+        return np.frombuffer(domain.known_digests[0], "V32")
+
+    def _read_digests(self, domain: Domain) -> bytes:
+        """Return the joined digests. With the cache on, unchanged files are not read again."""
         memo = self.folder / f"csvpt-digests-1-{domain.place}"
         state = bytes.fromhex(domain.signature.state)
         with suppress(OSError):
             body, checksum = (content := memo.read_bytes())[:-32], content[-32:]
             if checksum == hashlib.sha256(state + body).digest():
-                return np.frombuffer(body, "V32")
+                return body
         with ThreadPoolExecutor(usable_cores()) as pool:
             body = b"".join(pool.map(file_digest, domain.paths))
         with suppress(OSError):  # the memo only saves time
             if self.limit and _is_unchanged(domain):
                 self.folder.mkdir(parents=True, exist_ok=True)
                 memo.write_bytes(body + hashlib.sha256(state + body).digest())
-        return np.frombuffer(body, "V32")
+        return body
 
     def _path(self, domain: Domain, size: int) -> Path:
         name = f"{_PREFIX}{_VERSION}-{domain.place}-{size}-{domain.signature.state[:32]}"

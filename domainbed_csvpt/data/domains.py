@@ -33,6 +33,8 @@ class Domain:
     bit_depth: int | None = None
     groups: Mapping[str, str] = field(default_factory=dict)  # by path; a group stays in one split
     split: str | None = None  # "train", "valid" or "test", if this is a dataset's own split
+    # The cache keeps the files' digests here once it has them. A changed copy starts without.
+    known_digests: list[bytes] = field(default_factory=list, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         # On Windows, NumPy 1 makes 32-bit integers, which torch's losses refuse.

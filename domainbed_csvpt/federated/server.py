@@ -9,11 +9,10 @@ import numpy as np
 
 from ..config import DOMAINS_KEY
 from ..display import notify
-from ..errors import Diverged, RunError
+from ..errors import NOT_FINITE, Diverged, RunError
 from ..hardware import seeded
 from ..methods.rounds import SERVER_ONLY, FederatedTask, Tensors, Update
 from ..runs.folder import DROPPED_KEY, Record, RunFolder
-from ..runs.integrity import NOT_FINITE
 from ..runs.predictions import Predictions
 from ..runs.records import History
 
@@ -46,11 +45,8 @@ class Server:
     def __init__(
         self, task: FederatedTask, clients: Clients, run: RunFolder, header: Record
     ) -> None:
-        self.task, self.clients, self.history = (
-            task,
-            clients,
-            History(run, header, task.settings.patience),
-        )
+        self.task, self.clients = task, clients
+        self.history = History(run, header, task.settings.patience)
         self.state = first_state(task)
         self.round = self.empty_rounds = 0
         self.pending: list[dict[str, Any]] = []  # of the rounds since the last record

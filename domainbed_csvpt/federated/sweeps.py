@@ -16,7 +16,7 @@ from ..data.reading import list_data
 from ..display import text_table
 from ..errors import InputError
 from ..methods.registry import find_method
-from ..methods.settings import configure, ignored, useless
+from ..methods.settings import configure, ignored, without_effect
 from ..runs.folder import Record, RunFolder
 from ..sweep.agreement import join_sweep
 from ..sweep.jobs import Job
@@ -59,7 +59,7 @@ class FederatedSweep(Sweep):
         method = find_method(algorithm, federated=True)
         for _, point in self.spec.points():
             configure(method, point.settings(algorithm), federated=True)
-        self.spec.refuse_useless(algorithm, partial(useless, method, federated=True))
+        self.spec.refuse_ignored(algorithm, partial(without_effect, method, federated=True))
         return self.spec.distinct_points(algorithm, partial(ignored, method, federated=True))
 
     def _jobs(self, dataset: str) -> Iterator[Job]:

@@ -67,11 +67,13 @@ def refuse_ignored(
     method: type[Method], given: Mapping[str, Any], *, federated: bool = False
 ) -> None:
     """Raise if a setting was given for this method alone, and has no effect on it."""
-    if keys := useless(method, given, federated=federated):
+    if keys := without_effect(method, given, federated=federated):
         raise InputError(no_effect(min(keys), method.__name__))
 
 
-def useless(method: type[Method], given: Mapping[str, Any], *, federated: bool = False) -> set[str]:
+def without_effect(
+    method: type[Method], given: Mapping[str, Any], *, federated: bool = False
+) -> set[str]:
     """Return the ignored settings that ask for something that the run would not do."""
     fields = _model(method.Settings, federated).model_fields
     usual = configure(method, {}, federated=federated).recorded()

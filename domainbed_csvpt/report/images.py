@@ -22,7 +22,7 @@ def is_partial_benchmark(run: Run) -> bool:
 def scored_images(run: Run, domain: int) -> float | None:
     """Return the number of images in a domain's score or, if that is unknown, a lower limit."""
     holdout, benchmark = _holdout(run), BENCHMARKS.get(run.args["dataset"])
-    if sizes := run.by_domain(DOMAIN_SIZES_KEY):
+    if sizes := run.domain_counts(DOMAIN_SIZES_KEY):
         size: float = sizes[domain]
     elif sizes := run.validation_sizes:
         size = sizes[domain] / holdout
@@ -46,7 +46,7 @@ def _holdout(run: Run) -> float:
 def _may_have(run: Run, sizes: list[int]) -> bool:
     """Return whether domains of these sizes fit all that the run has recorded."""
     held = [int(size * _holdout(run)) for size in sizes]
-    if run.n_domains != len(sizes) or run.by_domain(DOMAIN_SIZES_KEY) not in (None, sizes):
+    if run.n_domains != len(sizes) or run.domain_counts(DOMAIN_SIZES_KEY) not in (None, sizes):
         return False
     if run.validation_sizes not in (None, held):
         return False

@@ -9,7 +9,7 @@ from ..display import csv_line, for_spreadsheet
 from .conditions import format_settings
 from .contents import UNEQUAL, Report, stored_step
 from .differences import Difference
-from .notes import shared_images
+from .notes import count_shared
 from .selection import SEEN
 
 _COLUMNS = (
@@ -59,7 +59,7 @@ def _lines(report: Report) -> Iterator[dict[str, Any]]:
         paper = score.published
         differences = {o: report.difference((row, o), rule, dataset, domain) for o in rivals[row]}
         unpaired = [f"Not paired with {o}: {d}." for o, d in differences.items() if d == UNEQUAL]
-        shared = shared_images(row.by_dataset[dataset]) if dataset and rule != SEEN else []
+        shared = count_shared(row.by_dataset[dataset]) if dataset and rule != SEEN else []
         shared = [n for i, n in enumerate(shared) if n is not None and domain in (None, i)]
         yield {
             "dataset": report.dataset_name(dataset),

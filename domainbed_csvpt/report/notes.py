@@ -24,17 +24,17 @@ def notes_on_row(row: Row) -> Iterator[str]:
     if unlike := unlike_the_authors(row):
         yield f"{row.algorithm} departs from its authors' training: {'; '.join(unlike)}."
     if count := sum(len(r.get(DROPPED_KEY, ())) for run in row.runs for r in run.records):
-        yield f"{row} went without {count:,} of its clients' updates."
+        yield f"In {row}, the server dropped {count:,} of the clients' updates."
 
 
 def notes_on_data(runs: Sequence[Run], domains: Sequence[str]) -> Iterator[str]:
     """Yield the notes on one row's runs on one dataset."""
     name = runs[0].args["dataset"]
     if partial := next(filter(is_partial_benchmark, runs), None):
-        sizes, whole = partial.by_domain(DOMAIN_SIZES_KEY), sum(BENCHMARKS[name].sizes.values())
+        sizes, whole = partial.domain_counts(DOMAIN_SIZES_KEY), sum(BENCHMARKS[name].sizes.values())
         count = f": there are {sum(sizes):,}, and it has {whole:,}" if sizes else ""
         yield f"The images are not the whole of {name}{count}."
-    if any(counts := [count or 0 for count in shared_images(runs)]):
+    if any(counts := [count or 0 for count in count_shared(runs)]):
         listed = ", ".join(
             f"{n:,} in {domain}" for domain, n in zip(domains, counts, strict=True) if n
         )
@@ -44,10 +44,11 @@ def notes_on_data(runs: Sequence[Run], domains: Sequence[str]) -> Iterator[str]:
     yield from pinned_notes(run.args for run in runs)
 
 
-def shared_images(runs: Sequence[Run]) -> list[int | None]:
+def count_shared(runs: Sequence[Run]) -> list[int | None]:
     """Return, for each test domain, its images that a source has too. None: not counted."""
     counts: list[int | None] = [None] * runs[0].n_domains
     for run in runs:
-        for i in run.scored_domains if (own := run.by_domain(SHARED_KEY)) else ():
-            counts[i] = max(counts[i] or 0, own[i] if own else 0)
+        if own := run.domain_counts(SHARED_KEY):
+            for i in run.scored_domains:
+                counts[i] = max(counts[i] or 0, own[i])
     return counts

@@ -42,12 +42,15 @@ def print_report(
         raise InputError(f"--out takes a folder for all the files. For one: --format NAME > {out}")
     stored = {sweep: _distance_files(sweep) for sweep in sweeps}
     distances = [file for files in stored.values() for file in files]
-    if distances and not (form in ("text", "json") and out is None):
-        if alone := [sweep for sweep in sweeps if stored[sweep] and not holds_runs(sweep)]:
-            raise InputError(f"distances are shown as text or json; {alone[0]} has the heat map")
+    without_runs = [sweep for sweep in sweeps if stored[sweep] and not holds_runs(sweep)]
+    if distances and (out or form not in ("text", "json")):
+        if without_runs:
+            raise InputError(
+                f"distances are shown as text or json; {without_runs[0]} has the heat map"
+            )
         notify(f"the distances in {distances[0].parent} are shown only as text or json")
         distances = []
-    if not (sweeps := [sweep for sweep in sweeps if not stored[sweep] or holds_runs(sweep)]):
+    if not (sweeps := [sweep for sweep in sweeps if sweep not in without_runs]):
         _print_distances(distances, form)
         return
     report = build_report(*sweeps, metric=find_metric(metric), rules=rules, compare=compare)

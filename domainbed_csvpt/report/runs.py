@@ -12,18 +12,18 @@ from typing import Any
 
 from ..config import DOMAINS_KEY
 from ..data.listing import check_depth
-from ..errors import ERROR_START, InputError
+from ..errors import ERROR_START, NOT_FINITE, InputError
 from ..runs.folder import AUTO, DONE, RECORDS, STOPPED_KEY, Record, RunFolder
 from ..runs.identity import FILES_KEY, SIZES_KEY
-from ..runs.integrity import NOT_FINITE, cut_short, fault_in_records
-from ..runs.official_splits import TEST_ROWS_KEY, by_domain
+from ..runs.integrity import cut_short, fault_in_records
+from ..runs.official_splits import TEST_ROWS_KEY, merge_test_rows
 from ..sweep.jobs import Job, is_job
 
 
 @dataclass(frozen=True, eq=False)
 class Run:
     folder: Path
-    records: list[Record]  # with one number for each domain, as `by_domain` gives them
+    records: list[Record]  # with one number for each domain, as `merge_test_rows` gives them
     # For a run with several test domains: True if it is scored on each of them, and False if it
     # only serves leave-one-out selection.
     scores_several: bool = False
@@ -77,14 +77,14 @@ class Run:
             number += rows <= number
         return [f"env{number}_{'in' if domain in self.args['test_envs'] else 'out'}"]
 
-    def by_domain(self, key: str) -> list[int] | None:
+    def domain_counts(self, key: str) -> list[int] | None:
         """Return a count for each domain, if the run has recorded it."""
         counts = self.records[-1]["args"].get(key)
         return counts if counts and len(counts) == self.n_domains else None
 
     @property
     def validation_sizes(self) -> list[int] | None:
-        return self.by_domain(SIZES_KEY)
+        return self.domain_counts(SIZES_KEY)
 
     @property
     def smallest_training_split(self) -> int | None:
@@ -128,7 +128,7 @@ def read_runs(*sweeps: Path) -> tuple[list[Run], list[SkippedRun]]:
         for folder in folders:
             records, broken = RunFolder(folder).scan_records()
             with suppress(KeyError):  # a missing accuracy is named below
-                records = by_domain(records) if records else []
+                records = merge_test_rows(records) if records else []
             try:
                 runs.append(_checked(Run(folder, records), broken))
             except _Unusable as cause:
@@ -186,7 +186,7 @@ def _checked(run: Run, broken: str | None) -> Run:
     if not (tests or run.is_federated or run.test_rows) or not set(tests) < set(range(count)):
         raise _Unusable(f"no score: its test_envs are {tests}, with {count} domains")
     if not (tests or run.test_rows) and run.hparams.get("patience"):
-        raise _Unusable("no score: patience has watched the only images that it could be scored on")
+        raise _Unusable("no score: patience used its held-out images, and it has no test images")
     needed = [f"env{i}_out_acc" for i in range(count)] + [f"env{i}_in_acc" for i in tests]
     for record in records if tests else records[-1:]:
         if lacking := [key for key in needed if not isinstance(record.get(key), int | float)]:

@@ -9,10 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from ..config import ALGORITHM_KEY
-from ..errors import InputError
+from ..errors import NOT_FINITE, InputError
 from .folder import DESCRIPTION, DROPPED_KEY, PLAN_KEY, RECORDS, STOPPED_KEY, Record, RunFolder
-
-NOT_FINITE = "is not finite"
 
 
 def finished_records(run: RunFolder) -> list[Record]:

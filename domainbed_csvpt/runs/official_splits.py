@@ -11,7 +11,9 @@ from ..data.csv_files import domains_of_test_rows
 from .folder import Record
 from .identity import DOMAIN_SIZES_KEY, SHARED_KEY, SIZES_KEY
 
-TEST_ROWS_KEY = "test_rows"  # in the `args` of `by_domain`: each domain's test rows, by number
+TEST_ROWS_KEY = (
+    "test_rows"  # in the `args` of `merge_test_rows`: each domain's test rows, by number
+)
 
 
 def find_test_rows(record: Record) -> dict[int, int]:
@@ -28,7 +30,7 @@ def whole_accuracy(record: Record, number: int) -> float:
     return (1 - share) * record[f"env{number}_in_acc"] + share * record[f"env{number}_out_acc"]
 
 
-def by_domain(records: Sequence[Record]) -> list[Record]:
+def merge_test_rows(records: Sequence[Record]) -> list[Record]:
     """Return the records with one number for each true domain.
 
     A domain's `in` accuracy becomes that of all its test rows. Its `out` accuracy stays that of

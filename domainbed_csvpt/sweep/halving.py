@@ -48,8 +48,8 @@ def check_same_draws(planned: Iterable[Job]) -> None:
         has_begun = any(RunFolder(folder).has_begun for folder in search)
         if wanted and (wanted < count or (wanted > count and has_begun)):
             raise InputError(
-                f"{min(search).parent} halves {count} draws, and {wanted} would stop others: "
-                f"set n_hparams to {count}, or choose a new --out"
+                f"{min(search).parent} has halving with {count} draws, and its decisions would "
+                f"change with {wanted}: set n_hparams to {count}, or choose a new --out"
             )
 
 

@@ -16,7 +16,8 @@ from pydantic import BaseModel, ValidationError
 from ..errors import InputError
 from ..files import write_json
 from ..methods.settings import earlier_defaults
-from ..runs.folder import FORMAT, RECORDS, check_format
+from ..runs.folder import FORMAT, RECORDS, RunFolder, check_format
+from ..runs.identity import check_same_images
 
 JOB_FILE = "job.json"
 
@@ -91,11 +92,8 @@ class Job(BaseModel):
 
     def check_planned_on(self, digest: str) -> None:
         """Raise if the images are not those that `csvpt sweep` planned the job on."""
-        if self.data_digest not in (None, digest):
-            raise InputError(
-                "the images have changed since the sweep began: undo the change, or start again "
-                "in a new folder"
-            )
+        if self.data_digest is not None:
+            check_same_images(self.data_digest, digest, RunFolder(self.folder.parent))
 
     def in_directory(self) -> AbstractContextManager[None]:
         """Return a context in which the job's relative paths are valid."""

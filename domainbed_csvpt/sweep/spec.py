@@ -85,11 +85,13 @@ class SweepFile(BaseModel):
         base = {key: values[-1] for key, values in ends.items()} | self.settings(algorithm)
         return [base, *(base | {key: value} for key in ends for value in ends[key])]
 
-    def refuse_useless(self, algorithm: str, useless: Callable[[dict[str, Any]], set[str]]) -> None:
+    def refuse_ignored(
+        self, algorithm: str, without_effect: Callable[[dict[str, Any]], set[str]]
+    ) -> None:
         """Raise if a setting in the algorithm's own table has no effect on any of its jobs."""
         keys = set(_algorithm_tables(self.hparams).get(algorithm, {}))
         for _, point in self.points() if keys else ():
-            keys = keys.intersection(*map(useless, point.extremes(algorithm)))
+            keys = keys.intersection(*map(without_effect, point.extremes(algorithm)))
         if keys:
             raise InputError(f"[hparams.{algorithm}]: {no_effect(min(keys), algorithm)}")
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..data.feeds import Batch
-from ..errors import Diverged
+from ..errors import NOT_FINITE, Diverged
 from ..hardware import within_memory
 from ..runs.predictions import Predictions
 
@@ -33,4 +33,4 @@ def predictions(predict: Callable[[Tensor], Tensor], batches: Iterable[Batch]) -
 def check_finite(values: Tensor, what: str) -> None:
     """Raise if a value is not finite. This waits for the device."""
     if not torch.isfinite(values).all():
-        raise Diverged(f"{what} is not finite: lower lr, or set precision to fp32")
+        raise Diverged(f"{what} {NOT_FINITE}: lower lr, or set precision to fp32")
