@@ -17,7 +17,7 @@ from domainbed_csvpt.automl.heads import AVERAGE, NAMES, fit_heads
 from domainbed_csvpt.backbones import Backbone, load_backbone
 from domainbed_csvpt.config import Settings
 from domainbed_csvpt.data.decoding import open_image
-from domainbed_csvpt.data.images import normalise, plain_pixels, to_floats
+from domainbed_csvpt.data.images import Plane, normalise, to_floats
 from domainbed_csvpt.features.heads import DEFAULT_STRENGTH, fit_text
 from domainbed_csvpt.features.sampling import balanced_weights
 from domainbed_csvpt.features.sets import FeatureSet
@@ -42,7 +42,7 @@ def embed(backbone: Backbone, data: Path, count: int, out: Path) -> None:
     domains = np.unique([path.parts[-3] for path in paths], return_inverse=True)[1]
     encoder = Encoder(backbone, None, None, Settings(compile=False), torch.empty(0))
     began = time.process_time()
-    pixels = np.stack([plain_pixels(open_image(str(p)), backbone.image_size) for p in paths])
+    pixels = np.stack([Plane(backbone.image_size).of(open_image(str(p)))["pixels"] for p in paths])
     x = torch.cat(
         [encoder(normalise(to_floats(part)), False) for part in torch.from_numpy(pixels).split(8)]
     )

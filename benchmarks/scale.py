@@ -1,10 +1,11 @@
-"""The time and memory of indexing and caching, as the number of generated images grows.
+"""The time and memory of indexing, caching and the search for copies, by the number of images.
 
 python benchmarks/scale.py SCRATCH
 
-The files are 64 px and are cached for 56 px, so that 100,000 take 2.3 GB of disk.
+The generated files are 64 px and are cached for 56 px, so that 200,000 take 6 GB of disk.
 """
 
+import os
 import resource
 import shutil
 import subprocess
@@ -14,10 +15,14 @@ from pathlib import Path
 
 from support import generate_images, hardware
 
-from domainbed_csvpt.data.cache import ImageCache
+from domainbed_csvpt.config import Settings
+from domainbed_csvpt.data.copies import clusters_in
 from domainbed_csvpt.data.folders import read_domains
+from domainbed_csvpt.data.images import THUMBNAIL, Plane, large_plane
+from domainbed_csvpt.data.pixels import thumbnails_of
+from domainbed_csvpt.data.reading import readable
 
-COUNTS = (10_000, 30_000, 100_000)
+COUNTS = (20_000, 60_000, 200_000)
 
 
 def index_and_cache(data: Path, cache: Path) -> None:
@@ -29,11 +34,14 @@ def index_and_cache(data: Path, cache: Path) -> None:
     for domain in domains:
         assert domain.signature
     indexed = time.perf_counter()
-    assert all(rows is not None for rows in ImageCache(cache, 10**10).fill(domains, 56))
+    os.environ["CSVPT_CACHE"] = str(cache)
+    readable(domains, (), Settings(), [THUMBNAIL, Plane(56), large_plane(56)])
     cached, count = time.perf_counter(), sum(len(domain.paths) for domain in domains)
+    clusters_in(thumbnails_of(domains))
     print(
         f"{count} images: indexing {indexed - began:.2f} s, caching {cached - indexed:.1f} s, "
         f"{1e6 * (cached - began) / count:.0f} us an image; "
+        f"copies {time.perf_counter() - cached:.1f} s; "
         f"peak memory {peak_mb():.0f} MB, {peak_mb() - before:.0f} MB more than before"
     )
 

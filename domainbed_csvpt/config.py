@@ -54,6 +54,8 @@ IMAGENET_STD = (0.229, 0.224, 0.225)
 Augmentation = Literal["crop", "flip", "colour", "grey"]
 AUGMENTATIONS: tuple[Augmentation, ...] = get_args(Augmentation)
 
+READING = ("skip_unreadable", "bit_depth", "value_range")  # the settings for reading images
+
 Words = Annotated[str, Field(pattern=r"\S")]
 
 
@@ -80,6 +82,7 @@ class Settings(BaseModel):
     n_source_domains: int | None = Field(default=None, gt=0)  # a run fills it in
     skip_unreadable: bool = False
     bit_depth: int | None = Field(default=None, ge=8, le=16)
+    value_range: list[float] | None = Field(default=None, min_length=2, max_length=2)
     patience: int | None = Field(default=None, gt=0)
     score_step_0: bool = True
 
@@ -87,6 +90,18 @@ class Settings(BaseModel):
     @classmethod
     def _in_one_order(cls, names: list[Augmentation]) -> list[Augmentation]:
         return [name for name in AUGMENTATIONS if name in names]
+
+    @field_validator("value_range")
+    @classmethod
+    def _rising(cls, ends: list[float] | None) -> list[float] | None:
+        if ends and ends[0] >= ends[1]:
+            raise ValueError("a low value and a higher one, such as 0,4095")
+        return ends
+
+    @property
+    def black_to_white(self) -> list[float] | None:
+        """The range of deep images. `bit_depth` overrules `value_range`."""
+        return [0, 2**self.bit_depth - 1] if self.bit_depth else self.value_range
 
     def changed(self, **values: Any) -> Self:
         return self.model_copy(update=values)
@@ -134,7 +149,8 @@ def parse_as(kind: type[AnySettings], values: Mapping[str, Any]) -> AnySettings:
 def from_text(kind: type[Settings], key: str, text: str) -> Any:
     """Parse a setting from a command line. A dict is JSON; a list is JSON or has commas."""
     annotation: Any = kind.model_fields[key].annotation
-    if (shape := get_origin(annotation)) not in (list, dict):
+    shape = list if key == "value_range" else get_origin(annotation)
+    if shape not in (list, dict):
         with suppress(ValidationError):
             return TypeAdapter(annotation).validate_python(text)
         return text

@@ -66,8 +66,12 @@ def refuse_link_loop(path: str | os.PathLike[str]) -> None:
 
 
 def file_digest(path: str) -> bytes:
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").digest()
+    """Return the file's SHA-256, or zeros if it can't be read. Decoding it tells why."""
+    with suppress(OSError):
+        if os.path.isfile(path):  # opening a pipe would wait for ever
+            with open(path, "rb") as file:
+                return hashlib.file_digest(file, "sha256").digest()
+    return bytes(32)
 
 
 def check_output(path: Path) -> None:

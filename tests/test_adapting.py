@@ -13,12 +13,13 @@ from torch.nn import functional as F
 
 from domainbed_csvpt import fit, load
 from domainbed_csvpt.errors import InputError
-from domainbed_csvpt.features.adapting import UNLABELLED, adapt, with_classes, with_site
+from domainbed_csvpt.features.adapting import UNLABELLED, adapt, with_classes
 from domainbed_csvpt.features.checking import check
+from domainbed_csvpt.features.familiar import Familiar
 from domainbed_csvpt.features.heads import fit_logistic, fit_text_lda, text_weight
 from domainbed_csvpt.features.sampling import even_order
 from domainbed_csvpt.features.sets import FeatureSet
-from domainbed_csvpt.features.statistics import Statistics
+from domainbed_csvpt.features.statistics import Sources, tally
 from domainbed_csvpt.runs import sites
 
 WIDTH, CLASSES = 32, 4
@@ -46,7 +47,12 @@ def accuracy(head, features):
 @pytest.fixture(scope="module")
 def trained():
     sources = draw(0) + draw(1) + draw(2)
-    return fit_text_lda(sources, CLASSES), Statistics.of(sources, CLASSES)
+    return fit_text_lda(sources, CLASSES), Sources.of(sources, CLASSES)
+
+
+@pytest.fixture(scope="module")
+def familiar(trained):
+    return Familiar.of(trained[1].sample, torch.zeros(0, WIDTH))
 
 
 def test_text_lda_is_the_formula():
@@ -89,10 +95,12 @@ def test_every_prefix_of_the_order_is_even_over_classes_and_domains():
 def test_adapting_without_labels_undoes_a_shift(trained):
     site = draw(3, shift=2)
     found = adapt(*trained, unlabelled(site))
-    assert accuracy(found.head, site) > accuracy(trained[0], site) + 0.1 and found.expected_gain > 0
+    assert accuracy(found.head, site) > accuracy(trained[0], site) + 0.1
 
 
-@pytest.mark.parametrize("counts", [(100, 100, 0, 0), (10, 10, 160, 20)])
+@pytest.mark.parametrize(
+    "counts", [(100, 100, 0, 0), (10, 10, 160, 20), *np.eye(4, dtype=int) * 200]
+)
 def test_adapting_does_no_harm_at_a_lopsided_site(counts, trained):
     site = draw(3, counts, shift=0.6)
     head = adapt(*trained, unlabelled(site)).head or trained[0]
@@ -110,34 +118,61 @@ def test_a_few_labels_adapt_and_add_a_class(trained):
     assert accuracy(new, site := draw(3, shift=2)) > accuracy(head, site) + 0.1
 
 
-def test_check_tells_a_training_domain_from_a_far_site(trained):
-    head, statistics = trained
-    home, far = draw(1, (90, 90, 0, 0), seed=1), draw(3, shift=5)
-    at_home, far_away = (check(statistics, site, head(site.x)) for site in (home, far))
+def test_only_a_site_like_the_training_domains_gets_the_held_out_accuracy(trained, familiar):
+    head, held = trained[0], draw(0, seed=2) + draw(1, seed=2) + draw(2, seed=2)
+    scores = tally(held.labels, held.domains, (head(held.x).argmax(1) == held.y).numpy())
+    home, far = draw(1, (90, 90, 0, 0), seed=1), draw(3, shift=2)
+    at_home = check(familiar, scores, home, head(home.x))
     assert at_home["trusted"] and not at_home["drifted"] and len({*at_home["to_label"]}) == 10
+    assert at_home["expected_accuracy"] == pytest.approx(accuracy(head, held))
     assert at_home["expected_range"][0] < accuracy(head, home) <= at_home["expected_range"][1]
-    assert far_away["drifted"] and not far_away["trusted"]
-    wrong = check(statistics, home, head(home.x).roll(1, 1))
-    assert wrong["expected_accuracy"] < 0.2
+    for known in (familiar, familiar.with_site(far)):
+        found = check(known, scores, far, head(far.x))
+        assert found["drifted"] and not found["trusted"]
+        assert found["expected_accuracy"] is found["expected_range"] is None
+    assert not check(familiar, None, home, head(home.x))["trusted"]
 
 
-def test_one_in_twenty_is_unfamiliar_at_home_and_after_adapting_at_the_site(trained):
-    statistics = trained[1]
-    home, site = draw(0, seed=1) + draw(1, seed=1) + draw(2, seed=1), draw(3, shift=5)
-    adapted, fresh = with_site(statistics, site, site.y), draw(3, seed=1, shift=5)
-    shares = [
-        (s.unfamiliarity(f.x) > 1).float().mean()
-        for s, f in ((statistics, home), (adapted, fresh), (statistics, fresh))
-    ]
-    assert 0.01 < shares[0] < 0.1 and 0.01 < shares[1] < 0.1 and shares[2] > 0.9
+def test_the_range_holds_a_site_that_has_only_the_hard_class(trained, familiar):
+    held, site = draw(0, seed=2) + draw(1, seed=2) + draw(2, seed=2), draw(1, (99,), seed=1)
+    scores = tally(held.labels, held.domains, (held.labels > 0) | (np.arange(len(held)) % 2 == 0))
+    found = check(familiar, scores, site, trained[0](site.x))
+    assert found["expected_accuracy"] == 0.875 and found["expected_range"][0] < 0.55
 
 
-def test_a_blank_frame_among_real_features_is_unfamiliar_unless_training_has_many(trained):
-    blank = draw(0, seed=1).unit[:60].mean(0, keepdim=True)
-    plain, knowing = trained[1], replace(trained[1], blanks=F.normalize(blank))
-    assert plain.unfamiliarity(blank) < 1 < knowing.unfamiliarity(blank)
-    many = replace(draw(0, (20,)), x=blank.expand(20, -1))
-    assert with_site(knowing, many + draw(0), torch.tensor(0)).unfamiliarity(blank) < 1
+def test_adapting_makes_a_site_familiar_and_nothing_unfamiliar(familiar):
+    home = draw(0, seed=1) + draw(1, seed=1) + draw(2, seed=1)
+    fresh, tight = draw(3, seed=1, shift=5), draw(4, shift=5)
+    once = familiar.with_site(draw(3, shift=5))
+    twice = once.with_site(replace(tight, x=tight.x.mean(0) + tight.x / 100))
+    assert 0.01 < (familiar(home.x) > 1).float().mean() < 0.1
+    assert (
+        0.01
+        < (once(fresh.x) > 1).float().mean()
+        < 0.1
+        < 0.9
+        < (familiar(fresh.x) > 1).float().mean()
+    )
+    assert (twice(home.x) <= familiar(home.x)).all() and (twice(fresh.x) <= once(fresh.x)).all()
+
+
+def test_a_blank_frame_among_real_features_is_unfamiliar_unless_training_has_many(
+    trained, familiar
+):
+    blank = F.normalize(draw(0, seed=1).unit[:8].mean(0, keepdim=True))
+    assert familiar(blank) < 1 < Familiar.of(trained[1].sample, blank)(blank)
+    many = replace(draw(5, (20,)), x=blank.expand(20, -1)) + draw(0)
+    assert Familiar.of(many, blank)(blank) < 1
+
+
+@pytest.mark.parametrize("counts", [(60, 60, 60, 60), (1, 1, 2, 1), (40, 1, 0, 0), (3, 9, 3, 0)])
+def test_every_centre_is_the_mean_of_five_images_or_more(counts):
+    features = draw(0, counts) + draw(1, counts[:1])
+    found = Familiar.of(features, torch.zeros(0, WIDTH))
+    assert found.sizes.min() >= 5 and found.sizes.sum() == len(features)
+    torch.testing.assert_close(
+        found.sizes.float() @ found.centres, features.unit.sum(0), atol=1e-4, rtol=0
+    )
 
 
 @pytest.fixture(scope="module")
@@ -163,7 +198,7 @@ def test_a_prompted_run_is_checked_adapted_and_left_as_it_was(csvpt, run, data, 
     assert new.classify(Image.new("RGB", (9, 9), (5, 5, 5)))[0]["label"] == "blank"
     torch.testing.assert_close(new.embed(data / "art"), old.embed(data / "art"))
     assert before == {path: path.read_bytes() for path in run.iterdir()}
-    assert "Expected accuracy" in csvpt("check", tmp_path / "new", labelled).out
+    assert "accuracy is unknown" in csvpt("check", tmp_path / "new", labelled).out
 
 
 def test_a_model_adapted_in_python_is_saved_as_it_is(run, data, tmp_path, monkeypatch):

@@ -16,7 +16,7 @@ import domainbed_csvpt
 from domainbed_csvpt.automl import backbone_choice, heads, prompts, search
 from domainbed_csvpt.automl.card import card_without_pictures
 from domainbed_csvpt.automl.options import AutoOptions
-from domainbed_csvpt.data.images import plain_pixels, to_floats
+from domainbed_csvpt.data.images import Plane, to_floats
 from domainbed_csvpt.errors import InputError, RunError
 from domainbed_csvpt.features.embedding import Embedder
 from domainbed_csvpt.methods.csvpt_plus import CSVPTPlus
@@ -131,7 +131,7 @@ def test_the_stored_model_is_calibrated(winner, auto, csvpt, data, tmp_path, mon
         *_, sketch, _ = csvpt("evaluate", tmp_path / "run", data, "--json").out.splitlines()
         assert json.loads(sketch)["accuracy"] == found["test"]["sketch"]["accuracy"]
         csvpt("export", tmp_path / "run", "--out", tmp_path / "model.onnx")
-        pixels = np.stack([plain_pixels(Image.open(path), 32) for path in images])
+        pixels = np.stack([Plane(32).of(Image.open(path))["pixels"] for path in images])
         session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
         logits = session.run(None, {"images": to_floats(torch.from_numpy(pixels)).numpy()})[0]
         torch.testing.assert_close(torch.tensor(logits).softmax(1), calibrated, atol=1e-3, rtol=0)

@@ -12,10 +12,12 @@ from support import python, read_records
 from torchvision.datasets.folder import default_loader
 
 from domainbed_csvpt import fit
-from domainbed_csvpt.data import checks
+from domainbed_csvpt.config import Settings
+from domainbed_csvpt.data import pixels as files
 from domainbed_csvpt.data.decoding import open_image
 from domainbed_csvpt.data.feeds import BatchRequest, ImageFeed
 from domainbed_csvpt.data.folders import read_domains
+from domainbed_csvpt.data.reading import readable
 from domainbed_csvpt.errors import InputError
 
 # What every file below shows: greys that no turn or mirror leaves alike, and a white corner.
@@ -137,15 +139,15 @@ def test_unreadable_images_are_all_named_before_training_or_skipped_by_choice(
     assert losses[0] == losses[1]
 
 
-def test_sound_images_are_checked_again_only_when_a_file_changes(own_data, monkeypatch):
+def test_sound_images_are_checked_again_only_when_a_file_changes(own_data, monkeypatch, encoded):
     opened = []
     monkeypatch.setattr(
-        checks, "open_image", lambda path, *_, **__: opened.append(path) or Image.new("L", (1, 1))
+        files, "open_image", lambda path, *_: opened.append(path) or Image.new("RGB", (1, 1))
     )
-    for expected in (120, 120, 150):
-        if expected == 150:
+    for expected in (120, 120, 121):
+        if expected == 121:
             (own_data / "art/red/0.png").write_bytes(b"other")
-        checks.unreadable_images(read_domains(own_data)[0])
+        readable(*read_domains(own_data), Settings())
         assert len(opened) == expected
 
 

@@ -8,10 +8,12 @@ from hypothesis import strategies as st
 from PIL import Image, ImageOps
 from scipy import special, stats
 
-from domainbed_csvpt.automl.estimate import estimate, expected_range, top1_temperature
+from domainbed_csvpt.automl.estimate import estimate, expected_range
 from domainbed_csvpt.automl.heads import Scored, clear_gain, folds_of
-from domainbed_csvpt.data.copies import clusters_of, near_copies
+from domainbed_csvpt.data.copies import clusters_in
 from domainbed_csvpt.data.domains import Domain
+from domainbed_csvpt.data.pixels import thumbnails_of
+from domainbed_csvpt.features.heads import top1_temperature
 from domainbed_csvpt.features.sets import FeatureSet
 from domainbed_csvpt.runs.scores import from_logits, independent, wilson
 from domainbed_csvpt.training.prepare import RunData
@@ -109,6 +111,7 @@ def test_a_changed_copy_is_tied_to_its_original_alone(change, tmp_path):
     paths = [str(tmp_path / f"{number}.png") for number in range(32)]
     for path, scene in zip(paths, [*scenes, *map(change, scenes)], strict=True):
         scene.save(path)
-    features = torch.tensor(random.normal(size=(16, 64)) + random.normal(size=(2, 16, 64)))
-    pairs = near_copies([Domain("", "", paths, np.zeros(32))], features.flatten(0, 1))
-    assert clusters_of(32, pairs).tolist() == [*range(16)] * 2
+    assert (
+        clusters_in(thumbnails_of([Domain("", "", paths, np.zeros(32))])).tolist()
+        == [*range(16)] * 2
+    )

@@ -20,7 +20,7 @@ from domainbed_csvpt.backbones import load_backbone
 from domainbed_csvpt.config import EVAL_BATCH_SIZE, Settings
 from domainbed_csvpt.data.decoding import open_image
 from domainbed_csvpt.data.folders import read_domains
-from domainbed_csvpt.data.images import normalise, plain_pixels, to_floats
+from domainbed_csvpt.data.images import Plane, normalise, to_floats
 from domainbed_csvpt.data.shapes import draw_shapes
 from domainbed_csvpt.hardware import resolve_precision
 from domainbed_csvpt.methods.registry import find_method
@@ -228,5 +228,5 @@ def test_a_probe_on_real_images_carries_over_to_an_unseen_domain(tmp_path):
 def tensors(folder, size):
     domains, _ = read_domains(folder)
     images = [open_image(path) for domain in domains for path in domain.paths]
-    pixels = torch.stack([torch.tensor(plain_pixels(image, size)) for image in images])
+    pixels = torch.stack([torch.tensor(Plane(size).of(image)["pixels"]) for image in images])
     return normalise(to_floats(pixels)), torch.cat([torch.tensor(d.labels) for d in domains])

@@ -1,20 +1,26 @@
 """Chooses the strongest backbone that can see enough images in the time."""
 
 import math
+import time
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ..backbones import Backbone, load_backbone
-from ..data.images import decode
+from ..data.decoding import open_image
+from ..data.domains import Domain
+from ..data.images import THUMBNAIL, Plane
 from ..display import notify
 from ..errors import InputError, describe, is_out_of_memory
 from ..hardware import default_device, describe_device, usable_cores
 from ..methods.base import Method
 from ..training.activations import Activations
 from ..training.prepare import RunData
-from ..training.timing import seconds_of, seconds_to_encode, seconds_without_weights
+from ..training.timing import seconds_to_encode, seconds_without_weights
 from .options import AutoOptions
-from .sample import checked, class_counts, draw
+from .sample import class_counts, draw
 
 SMALL_BACKBONE = "hf:facebook/dinov2-small"
 _ENOUGH_A_CLASS = 8
@@ -41,14 +47,13 @@ class Choice(NamedTuple):
     backbone: Backbone
     seconds: float  # for one image
     why: str
+    reading: float  # the part of those seconds that is not the backbone's
 
 
 def choose_backbone(options: AutoOptions, data: RunData, earlier: Mapping[str, Any]) -> Choice:
     """Load the first backbone that works. `earlier` is an unfinished run's `auto.json`."""
     settings, device = options.settings(Method), default_device()
-    files = checked(draw(data, False, 16, options.seed), settings)[0].files
-    decoding = seconds_of(lambda: [decode(p, 224, files, ["plain"]) for p in files.paths], device)
-    reading = _OVERHEAD + decoding / max(len(files.paths), 1) / usable_cores()
+    reading = _OVERHEAD + _seconds_to_decode(draw(data, False, 16, options.seed).files)
     counts = class_counts(data)[[i not in data.tests for i in range(len(data.domains))]].sum(0)
     names, reason = [settings.backbone], "as it was set"
     if "backbone" not in options.given:
@@ -70,7 +75,22 @@ def choose_backbone(options: AutoOptions, data: RunData, earlier: Mapping[str, A
             f"({describe_device()}): {backbone.name} needs --minutes {math.ceil(needed) + 1}"
         )
     why = f"{backbone.name} at {backbone.image_size} px, {reason}. Here ({describe_device()})"
-    return Choice(backbone, seconds, f"{why}, it takes about {seconds:.2g} seconds an image")
+    return Choice(
+        backbone, seconds, f"{why}, it takes about {seconds:.2g} seconds an image", reading
+    )
+
+
+def _seconds_to_decode(files: Domain) -> float:
+    """Time some images, for half a second at most. Every core will decode."""
+    began, times = time.perf_counter(), [0.0]
+    for path in files.paths:
+        with suppress(InputError):
+            image = open_image(path, files.as_domainbed)
+            THUMBNAIL.of(image), Plane(224).of(image)
+        times.append(time.perf_counter() - began)
+        if times[-1] > 0.5:
+            break
+    return float(np.median(np.diff(times))) / usable_cores() if files.paths else 0.0
 
 
 def _ranked(options: AutoOptions, images: int, reading: float) -> list[str]:

@@ -40,7 +40,7 @@ def surest_mistakes(
     wrong = wrong[np.argsort(-found.confidences.numpy()[wrong], kind="stable")]
     mistakes = []
     for i in wrong[np.sort(np.unique(images.groups[wrong], return_index=True)[1])[:_MISTAKES]]:
-        picture = open_image(images.paths[i], files.as_domainbed, files.bit_depth)
+        picture = open_image(images.paths[i], *files.reading)
         picture.thumbnail((_SIDE, _SIDE))
         picture.info.clear()  # a camera's metadata are private
         picture.save(file := io.BytesIO(), "JPEG", quality=80)

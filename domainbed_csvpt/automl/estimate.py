@@ -5,10 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from scipy import special, stats
-from scipy.optimize import minimize_scalar
-from torch import Tensor
 
 from ..features.sets import FeatureSet
 from ..runs.predictions import Predictions
@@ -85,21 +82,6 @@ def expected_range(accuracies: Sequence[float], counts: Sequence[float]) -> list
     half = stats.t.ppf((1 + RANGE) / 2, len(odds) - 1) * math.sqrt(variance * (1 + 1 / len(odds)))
     low, high = special.expit([odds.mean() - half, odds.mean() + half]).tolist()
     return [min(low, mean), max(high, mean)]
-
-
-def top1_temperature(logits: Tensor, labels: Tensor) -> float:
-    """Fit a temperature to top-1 correctness, by binary cross-entropy with Platt's targets."""
-    gaps = logits.double() - logits.amax(1, keepdim=True)
-    right = logits.argmax(1) == labels
-    hits, misses = int(right.sum()), int((~right).sum())
-    targets = torch.where(right, (hits + 1) / (hits + 2), 1 / (misses + 2)).double()
-    others = gaps.scatter(1, logits.argmax(1, keepdim=True), -torch.inf)
-
-    def loss(log_temperature: float) -> float:
-        odds = -(others / math.exp(log_temperature)).logsumexp(1)
-        return float(torch.nn.functional.binary_cross_entropy_with_logits(odds, targets))
-
-    return math.exp(minimize_scalar(loss, bounds=(-7, 7), method="bounded").x)
 
 
 def below_estimate(found: Mapping[str, Any]) -> list[str]:

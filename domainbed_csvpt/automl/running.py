@@ -13,11 +13,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from .. import __version__
 from ..config import CLASSES_KEY, DOMAINS_KEY, MINUTES
-from ..data.copies import group_mates, members_of
+from ..data.copies import groups_of, members_of, with_first_equal
 from ..data.domains import digest, sizes_of
 from ..data.reading import readable
 from ..display import notify
@@ -46,10 +45,11 @@ from .card import card_of, surest_mistakes
 from .estimate import NO_ESTIMATES, below_estimate, estimate
 from .heads import joined
 from .options import AutoOptions
-from .sample import Sample, checked, class_counts, clusters_in, draw, list_images
+from .sample import Sample, class_counts, clusters_of, draw, list_images
 from .search import WORK, Search
 
 _MOST_IMAGES = 50_000  # their features and thumbnails are held in memory
+_CHECKING_SHARE, _FEWEST_CHECKED = 0.1, 16  # of the minutes, for the check before any training
 _FAILED = "failed"  # in WORK: the run ended in an error, so other arguments may take the folder
 
 
@@ -88,7 +88,8 @@ def run_auto(options: AutoOptions) -> dict[str, Any]:
     """Return the content of `auto.json`."""
     device, data, settings = default_device(), list_images(options), options.settings(Method)
     asked = {"minutes": options.minutes, "seed": options.seed, "test_envs": data.tests}
-    asked |= {"groups": hashlib.sha256(group_mates(data.domains).tobytes()).hexdigest()[:16]}
+    mates = with_first_equal(groups_of(data.domains))
+    asked |= {"groups": hashlib.sha256(mates.tobytes()).hexdigest()[:16]}
     asked |= {FILES_KEY: listing_digest(data.domains), **options.given}
     asked |= {CLASSES_KEY: data.classes, DOMAINS_KEY: data.names}
     with (run := RunFolder(options.out)).claimed(), seeded(options.seed, device):
@@ -97,27 +98,36 @@ def run_auto(options: AutoOptions) -> dict[str, Any]:
             return earlier
         choice = None if run.is_done else choose_backbone(options, data, earlier)
         reach = max(int(2 * 60 * options.minutes / choice.seconds), 64) if choice else 0
-        size = earlier.get("sample", {}).get("size") or min(reach, _MOST_IMAGES)
-        (sample, notes), (tests, test_notes) = (
-            checked(draw(data, is_test, size, options.seed), settings) for is_test in (False, True)
-        )
-        identity = {"size": size, IMAGES_KEY: images_digest([sample.files, tests.files])}
-        identity |= choice.backbone.identity if choice else {}
-        check_identity(earlier.get("sample", {}), identity, run.path)
+        stored, side = earlier.get("sample", {}), choice and choice.backbone.image_size
+        size = stored.get("size") or min(reach, _MOST_IMAGES)
+        sample, tests = (draw(data, is_test, size, options.seed) for is_test in (False, True))
+        counts = stored.get("reached", [size] * 2)
+        if choice and not stored:  # the other images are checked when their turn comes
+            count = int(_CHECKING_SHARE * 60 * options.minutes / choice.reading)
+            count = max(count, _FEWEST_CHECKED)
+            counts = [count, count // 4]
+        sample.finds_range = "value_range" not in stored
+        sample.files = replace(sample.files, value_range=stored.get("value_range"))
+        sample.check(counts[0], settings, side)
+        if (ends := sample.files.value_range) and not settings.black_to_white:
+            options = replace(options, given={**options.given, "value_range": ends})
+        tests.check(counts[1], options.settings(Method), side)
+        backbone = choice.backbone.identity if choice else {}
+        check_identity(stored, _identity(sample, tests) | backbone, run.path)
         if choice is None:
             return earlier
-        data = replace(data, notes=[*data.notes, *notes, *test_notes])
         for note in [*data.notes, f"using {choice.why}"]:
             notify(note)
-        search = Search(options, choice, list(data.classes), sample, len(tests))
+        search = Search(options, choice, list(data.classes), sample, tests)
         if not earlier:
             shutil.rmtree(run.path / WORK, ignore_errors=True)
-        start = {"format": FORMAT, "version": __version__, "request": asked, "sample": identity}
+        start = {"format": FORMAT, "version": __version__, "request": asked}
+        start["sample"] = {"size": size, "value_range": ends, **backbone}
         try:
             for _ in search.improvements():
                 if len(search.features) >= earlier.get("images_used", 0):
                     _write(run, search, data, start)
-            found = _write(run, search, data, start | _test(search, data, tests))
+            found = _write(run, search, data, start | _test(search, data))
         except (InputError, RuntimeError, MemoryError):
             (run.path / WORK).mkdir(exist_ok=True)
             (run.path / WORK / _FAILED).touch()
@@ -128,6 +138,12 @@ def run_auto(options: AutoOptions) -> dict[str, Any]:
     for note in found["notes"][len(data.notes) :]:
         notify(note)
     return found
+
+
+def _identity(*samples: Sample) -> dict[str, Any]:
+    """Describe the images that were read."""
+    found = images_digest([sample.first() for sample in samples])
+    return {"reached": [sample.reached for sample in samples], IMAGES_KEY: found}
 
 
 def _earlier_attempt(
@@ -159,10 +175,14 @@ def _write(run: RunFolder, search: Search, data: RunData, start: dict[str, Any])
     """Write `auto.json`, the card and the best model so far, and return the first."""
     features, options, mistakes = search.features, search.options, []
     counts = np.delete(class_counts(data), data.tests, 0).sum(0).tolist()
-    notes, scored = [*data.notes, *search.notes], Counter[str]()
+    notes, scored = (
+        [*data.notes, *search.sample.notes, *search.tests.notes, *search.notes],
+        Counter[str](),
+    )
     if features.groups is not None and (tied := sum(map(len, members_of(features.groups)))):
         notes.append(f"{tied:,} images have a copy or a group, and stay in one split with it")
     found = {"test": {}, **start, **NO_ESTIMATES}
+    found["sample"] = start["sample"] | _identity(search.sample, search.tests)
     if search.left_out:
         images, logits = joined(search.left_out)
         own, labels = features[images], search.sample.files.labels[images]
@@ -201,17 +221,15 @@ def _write(run: RunFolder, search: Search, data: RunData, start: dict[str, Any])
     return found
 
 
-def _test(search: Search, data: RunData, tests: Sample) -> dict[str, Any]:
+def _test(search: Search, data: RunData) -> dict[str, Any]:
     """Score the test images that the time allows, except those with a copy in training."""
-    if not len(tests):
+    if not len(tests := search.tests):
         return {}
     seconds = search.options.seconds_left - 2 * search.fitting_seconds - 1
-    deadline = time.monotonic() + max(seconds, 32 * search.seconds)
     model, trained = search.model.to(default_device()), search.features
-    own = Embedder(model).embed([tests.files], None, deadline)
+    own = search.read(tests, Embedder(model), 0, len(tests), max(seconds, 32 * search.seconds))
     logits, labels = logits_of(model, own), tests.files.labels[: len(own)]
-    parts = [(search.sample, len(trained)), (tests, len(own))]
-    clusters = clusters_in(parts, torch.cat([trained.x, own.x]))
+    clusters = clusters_of((search.sample, len(trained)), (tests, len(own)))
     is_new = ~np.isin(groups := clusters[len(trained) :], clusters[: len(trained)])
     if known := int((~is_new).sum()):
         search.notes.append(f"{known:,} test images are not scored: a copy or group is in training")
@@ -230,7 +248,6 @@ def _write_record(run: RunFolder, search: Search, data: RunData) -> None:
     used = set(search.features.paths)
     domains = [domain.without(set(domain.paths) - used) for domain in data.domains]
     args = replace(data, domains=domains).args(run.path) | {"seed": search.options.seed}
-    args |= {"algorithm": search.recipe.split()[0], "steps": 1}
+    args |= {"algorithm": search.recipe.split()[0], "steps": 1, "holdout_fraction": 0}
     header = header_of(search.model._settings, search.backbone, data.classes, data.names, **args)
-    header["args"]["holdout_fraction"] = 0
     run.write_records([{"step": 0, **header}])

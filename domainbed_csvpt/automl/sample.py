@@ -1,35 +1,81 @@
 """Lists the data and draws the images that `auto` may use. No other file is opened."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+import math
+from dataclasses import dataclass, field, replace
 from itertools import compress
 from pathlib import Path
 
 import numpy as np
-from torch import Tensor
 
 from ..config import Settings
-from ..data.checks import lacking_classes
-from ..data.copies import clusters_of, group_mates, near_copies
+from ..data.cache import ImageCache
+from ..data.copies import clusters_in, groups_of
 from ..data.domains import Domain
+from ..data.images import THUMBNAIL, Plane
 from ..data.names import check_names
-from ..data.reading import readable
+from ..data.pixels import thumbnails_of
+from ..data.reading import lacking_classes, readable
 from ..data.splits import Indices
+from ..data.store import Rows
 from ..errors import InputError
 from ..features.sampling import even_order
 from ..training.prepare import RunData, prepare
 from .options import AutoOptions
 
 
-@dataclass(frozen=True)
+@dataclass
 class Sample:
-    """Images of several domains, in the order in which they are used."""
+    """Images of several domains, in the order in which they are used. They are read on demand."""
 
     files: Domain
     domain_ids: Indices
+    finds_range: bool = False  # of deep images
+    checked: int = 0  # how many of the first files are known to be readable
+    notes: list[str] = field(default_factory=list)  # one for each file that was skipped
+    _digests: bytes = b""
+    _thumbnails: Rows = field(default_factory=lambda: thumbnails_of([]))
 
     def __len__(self) -> int:
         return len(self.domain_ids)
+
+    @property
+    def reached(self) -> int:
+        return self.checked + len(self.notes)
+
+    def check(
+        self, count: int, settings: Settings, side: int | None = None, deadline: float = math.inf
+    ) -> None:
+        """Read on to `count` images, and cache them at this `side`. The first give the range."""
+        if not (part := self._part(self.checked, count)).paths:
+            return
+        planes = [THUMBNAIL, Plane(side)] if side else []
+        sources = [] if self.reached or not self.finds_range else [0]
+        if part.value_range and not settings.black_to_white:
+            settings = settings.changed(value_range=part.value_range)
+        [good], notes = readable([part], (), settings, planes, sources=sources, deadline=deadline)
+        skipped = {*part.paths[: len(good.paths) + len(notes)]} - {*good.paths}
+        self.domain_ids = self.domain_ids[[path not in skipped for path in self.files.paths]]
+        self.files = replace(self.files.without(skipped), value_range=good.value_range)
+        self.checked, self.notes = self.checked + len(good.paths), [*self.notes, *notes]
+        self._digests += ImageCache.from_environment().digests(good).tobytes()
+        if not len(self):
+            raise InputError(f"no image can be read ({notes[0]})")
+
+    def first(self, start: int = 0, end: int | None = None) -> Domain:
+        """Return some of the files that are checked, by default all."""
+        part = self._part(start, end := self.checked if end is None else end)
+        part.known_digests.append(self._digests[32 * start : 32 * end])
+        return part
+
+    def thumbnails(self, count: int) -> Rows:
+        if count > (held := len(self._thumbnails)):
+            new = thumbnails_of([self.first(held, count)])
+            self._thumbnails = np.concatenate([self._thumbnails, new])
+        return self._thumbnails[:count]
+
+    def _part(self, start: int, end: int) -> Domain:
+        files = self.files
+        return replace(files, paths=files.paths[start:end], labels=files.labels[start:end])
 
 
 def list_images(options: AutoOptions) -> RunData:
@@ -75,19 +121,11 @@ def draw(data: RunData, is_test: bool, count: int, seed: int) -> Sample:
     order = order[labels[order] >= 0][:count]
     groups = {path: group for domain in domains for path, group in domain.groups.items()}
     files = replace(domains[0], paths=[paths[i] for i in order], labels=labels[order])
-    return Sample(replace(files, groups=groups), ids[members[order]])
+    return Sample(replace(files, groups=groups), ids[members[order]], not is_test)
 
 
-def checked(sample: Sample, settings: Settings) -> tuple[Sample, list[str]]:
-    """Raise for an image that can't be read, or else return the others with notes."""
-    (files,), notes = readable([sample.files], (), settings)
-    if len(sample) and not files.paths:
-        raise InputError(f"no image can be read ({notes[0]})")
-    kept = set(files.paths)
-    return Sample(files, sample.domain_ids[[p in kept for p in sample.files.paths]]), notes
-
-
-def clusters_in(parts: Sequence[tuple[Sample, int]], features: Tensor) -> Indices:
+def clusters_of(*parts: tuple[Sample, int]) -> Indices:
     """Number the first images of these samples, so that copies and groups share a number."""
-    files = [replace(s.files, paths=s.files.paths[:n], labels=s.files.labels[:n]) for s, n in parts]
-    return clusters_of(len(features), near_copies(files, features), group_mates(files))
+    files = [sample.first(0, count) for sample, count in parts]
+    thumbnails = np.concatenate([sample.thumbnails(count) for sample, count in parts])
+    return clusters_in(thumbnails, np.concatenate([own.labels for own in files]), groups_of(files))

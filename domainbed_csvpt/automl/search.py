@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..data.copies import sketches_of
 from ..data.splits import Indices
 from ..display import duration
 from ..errors import InputError, RunError, describe, is_out_of_memory
-from ..features.embedding import Embedder, logits_of
-from ..features.heads import DEFAULT_STRENGTH, fit_text
+from ..features.embedding import Embedder, blank_features, logits_of
+from ..features.heads import DEFAULT_STRENGTH, fit_text, top1_temperature
 from ..features.sets import FeatureSet
-from ..features.statistics import Statistics
+from ..features.statistics import Statistics, tally
 from ..hardware import default_device, seeded
 from ..methods.base import Method
 from ..methods.csvpt_plus import CSVPTPlus
@@ -27,10 +28,9 @@ from ..runs.folder import RunFolder
 from ..runs.scores import from_logits
 from . import prompts
 from .backbone_choice import Choice
-from .estimate import top1_temperature
 from .heads import AVERAGE, LDA, LOGISTIC, NAMES, Scored, clear_gain, fit_heads, folds_of, joined
 from .options import AutoOptions
-from .sample import Sample, clusters_in
+from .sample import Sample, clusters_of
 
 WORK = ".auto"  # holds the prompts' checkpoints until the run is done
 PROMPTS = "CSVPTPlus"
@@ -43,13 +43,13 @@ _STEP_COST = 2.5  # of training on an image, in units of one pass
 
 @dataclass
 class Search:
-    """The fields after `n_tests` describe the best model so far."""
+    """The fields after `tests` describe the best model so far."""
 
     options: AutoOptions
     choice: Choice
     classes: list[str]
     sample: Sample
-    n_tests: int
+    tests: Sample
     recipe: str = NAMES
     model: Classifier = field(init=False)
     statistics: Statistics | None = None
@@ -75,7 +75,7 @@ class Search:
     def improvements(self) -> Iterator[None]:
         """Yield each time that there is a new best model."""
         if self._names is not None:
-            self._keep(NAMES, self._names, [])
+            self._keep(NAMES, self._names, [], [])
             yield
         size, accuracy = len(self.classes), 0.0
         while len(self.features) < len(self.sample) and self._add_images(size):
@@ -98,7 +98,7 @@ class Search:
     @property
     def _spare(self) -> float:
         """The seconds that are left, without those for the test images and the last files."""
-        testing = min(self.n_tests * self.seconds, _TEST_SHARE * 60 * self.options.minutes)
+        testing = min(len(self.tests) * self.seconds, _TEST_SHARE * 60 * self.options.minutes)
         return self.options.seconds_left - testing - self.fitting_seconds - 2
 
     def _settings(self, recipe: str, **chosen: Any) -> Any:
@@ -133,12 +133,25 @@ class Search:
         seconds = self._spare - 2 * self.fitting_seconds if held else np.inf
         if seconds < self.embedder.batch_size * self.seconds:
             return False
-        images = np.arange(held, min(size, len(self.sample)))
-        new = self.embedder.embed([self.sample.files], images, began + seconds)
+        new = self.read(self.sample, self.embedder, held, size, seconds)
         self.features = self.features + new if held else new
         if (computed := self.embedder.computed - computed) >= 32:
             self.seconds = (time.monotonic() - began) / computed
         return True
+
+    def read(
+        self, sample: Sample, embedder: Embedder, start: int, end: int, seconds: float
+    ) -> FeatureSet:
+        """Check and embed as many of the images from `start` to `end` as the seconds allow."""
+        began, settings = time.monotonic(), self.options.settings(Method)
+        share = np.clip(self.choice.reading / self.seconds, 0.5, 0.9)
+        wanted = int(min(end, start + 1 + seconds / self.seconds))
+        while sample.checked <= start < len(sample) or sample.checked < min(wanted, len(sample)):
+            sample.check(wanted, settings, self.backbone.image_size, began + share * seconds)
+            if time.monotonic() >= began + share * seconds:
+                wanted = start + 1
+        images = np.arange(start, min(end, sample.checked))
+        return embedder.embed([sample.files], images, began + seconds)
 
     def _fit(self, features: FeatureSet) -> dict[str, Head]:
         strength = self.options.given.get("probe_strength") or DEFAULT_STRENGTH
@@ -147,7 +160,7 @@ class Search:
     def _fit_heads(self) -> None:
         """Keep the default head, unless another is clearly better on the folds."""
         began, count = time.monotonic(), len(self.features)
-        groups = clusters_in([(self.sample, count)], self.features.x)
+        groups = clusters_of((self.sample, count))
         features = replace(self.features, domains=self.sample.domain_ids[:count], groups=groups)
         self.features, self.folds = features, folds_of(features, self.options.seed)
         heads = self._fit(features)
@@ -158,7 +171,14 @@ class Search:
         }
         gains = {name: clear_gain(features, scores[name], scores[AVERAGE], 2) for name in heads}
         best = max(gains, key=gains.__getitem__)
-        self._keep(best, heads[best], scores[best])
+        held_out = scores[best]
+        if features.domains.min() < features.domains.max():  # those folds were of whole domains
+            folds = folds_of(replace(features, domains=0 * features.domains), self.options.seed)
+            fitted = [
+                (f.scored, self._fit(features[f.trained])) for f in folds[: 1 + 1000 // count]
+            ]
+            held_out = [Scored(i, own.get(best, own[AVERAGE])(features.x[i])) for i, own in fitted]
+        self._keep(best, heads[best], scores[best], held_out)
         self.fitting_seconds = time.monotonic() - began
         for name in (AVERAGE, LDA, LOGISTIC):
             self._note(name, skipped="it can't be fitted to these images")
@@ -170,15 +190,28 @@ class Search:
         recipe: str,
         head: Head,
         left_out: list[Scored],
+        held_out: list[Scored],
         prompted: tuple[Classifier, FeatureSet] | None = None,
     ) -> None:
-        """Calibrate the head on `left_out`, and make it the best model."""
+        """Calibrate the head on `left_out`, and make it the best model.
+
+        `held_out` gives the accuracy that `check` reports at a site like the training domains.
+        """
         frozen = Classifier(self.backbone, self.classes, self._settings(recipe), head)
         model, features = prompted or (frozen, self.features)
         if len(features):
             text = None if self._names is None else self._names.weight.data
-            self.statistics = Statistics.of(
-                features, len(self.classes), text, calibrated=bool(left_out)
+            sketches = sketches_of(self.sample.thumbnails(len(self.features)))
+            blanks, right = blank_features(model), None
+            found = Statistics.of(
+                features, sketches[: len(features)], len(self.classes), text, blanks
+            )
+            if held_out:
+                images, logits = joined(held_out)
+                own = self.features[images]
+                right = tally(own.y.numpy(), own.domains, (logits.argmax(1) == own.y).numpy())
+            self.statistics = replace(
+                found, held_out=right, seen=(sketches, self.features.y.numpy())
             )
         self.recipe, self.left_out, self.temperature = recipe, left_out, 1.0
         if left_out:
@@ -236,7 +269,7 @@ class Search:
         self._note(PROMPTS, new, steps=steps, seconds=time.monotonic() - began)
         head = fit_text(method.model.head.weight.data.cpu(), float(method.model.head.scale))
         before = self.temperature
-        self._keep(PROMPTS, head, new, (method.model, replace(features[:count], x=own.x)))
+        self._keep(PROMPTS, head, new, new, (method.model, replace(features[:count], x=own.x)))
         if others := [frozen[i] for i in range(len(frozen)) if i not in order[: len(new)]]:
             self.notes.append("in the other folds, the estimates are those of the frozen features")
             self.left_out += [Scored(i, z * self.temperature / before) for i, z in others]
@@ -252,4 +285,4 @@ class Search:
 
     def _train(self, method: Method, stage: str, images: Indices, seconds: float) -> int:
         run = RunFolder(self.options.out / WORK / f"{len(self.features)} images, {stage}")
-        return prompts.train(method, self.sample.files, images, seconds, run, self.options.seed)
+        return prompts.train(method, self.sample.first(), images, seconds, run, self.options.seed)

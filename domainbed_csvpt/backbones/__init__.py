@@ -1,8 +1,10 @@
 """Loads the frozen image tower and text tower that a backbone's name stands for."""
 
 import hashlib
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
+from functools import lru_cache
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -11,6 +13,7 @@ from urllib.error import URLError
 
 import torch
 from huggingface_hub import constants as hub
+from huggingface_hub import get_session
 from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 from torch import nn
 
@@ -34,6 +37,7 @@ _SOURCES = {
     "hf": (".from_hf", "model.safetensors and its .json files"),
 }
 
+_HUB_SECONDS = 5
 _latest: dict[tuple[str, int | None], Backbone] = {}
 
 
@@ -150,13 +154,17 @@ def stored_backbone(
     return load()
 
 
-def save_backbone(backbone: Backbone, folder: Path) -> str:
-    """Write the backbone's published files into a new folder, and return its name there."""
+def source_of(name: str) -> str:
+    """Return the part of a name that a folder of the backbone's files would follow."""
+    return _SHORT_FORMS.get(name, name).partition(":")[0]
+
+
+def save_backbone(backbone: Backbone, folder: Path) -> None:
+    """Write the backbone's published files into a new folder."""
     folder.mkdir()
     with _reading(backbone.pinned_name) as (reader, place):
         write = reader.files(place)
     write(folder)  # outside `_reading`, which would blame a full disk on the backbone
-    return f"{_SHORT_FORMS.get(backbone.name, backbone.name).partition(':')[0]}:{folder}"
 
 
 def load_text_tower(name: str) -> TextTower:
@@ -181,9 +189,13 @@ def _reading(name: str) -> Iterator[tuple[ModuleType, str]]:
         raise InputError(f"backbone {name}: there is no folder {place}")
     module, files = _SOURCES[source]
     reader = import_module(module, __name__)
+    is_down = not (
+        Path(place).is_dir() or hub.HF_HUB_OFFLINE or _hub_answers(int(time.monotonic() / 60))
+    )
+    offline = overridden(hub, "HF_HUB_OFFLINE", True) if is_down else nullcontext()
     try:
         # Building a model draws random weights first, which must not shift a run's own draws.
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[]), offline:
             yield reader, place
     except InputError as error:
         raise InputError(f"backbone {name}: {error}") from None
@@ -203,6 +215,15 @@ def _reading(name: str) -> Iterator[tuple[ModuleType, str]]:
         raise InputError(
             f"can't load backbone {name} ({describe(error)[:400]}). {advice}"
         ) from error
+
+
+@lru_cache(1)
+def _hub_answers(minute: int) -> bool:
+    """Ask once a `minute`. If the hub is down, its library would retry each file for 23 seconds."""
+    try:
+        return get_session().head(hub.ENDPOINT, timeout=_HUB_SECONDS).status_code < 500
+    except Exception:  # the types depend on the library's version
+        return False
 
 
 def _is_download_failure(error: BaseException | None) -> bool:

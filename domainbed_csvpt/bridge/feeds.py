@@ -13,7 +13,7 @@ from torchvision.datasets.folder import default_loader
 
 from ..config import AUGMENTATIONS, IMAGENET_MEAN, IMAGENET_STD
 from ..data.augment import CROP_AREA, GRAY_CHANCE, JITTER
-from ..data.checks import files_in_two_domains, shared_images
+from ..data.copies import files_in_two_domains, shared_images
 from ..data.domains import Domain, digest
 from ..data.feeds import DatasetFeed, Feed, ImageFeed
 from ..errors import InputError

@@ -9,7 +9,7 @@ from typing import Any
 
 from torchvision.datasets import ImageFolder
 
-from ..config import DOMAINS_KEY, Settings, parse_as
+from ..config import DOMAINS_KEY, READING, Settings, parse_as
 from ..data.benchmarks import BENCHMARKS
 from ..data.decoding import open_image
 from ..data.domains import Domain
@@ -31,7 +31,7 @@ class DomainImages(ImageFolder):
     def __init__(self, domain: Domain, classes: Sequence[str], transform: Any) -> None:
         self.domain, self.classes = domain, list(classes)
         self.own_loader = partial(
-            open_image, as_domainbed=domain.as_domainbed, bit_depth=domain.bit_depth
+            open_image, as_domainbed=domain.as_domainbed, value_range=domain.value_range
         )
         super().__init__(domain.root, transform, loader=self.own_loader)
 
@@ -106,9 +106,7 @@ def _read(dataset: Any, root: Path, hparams: dict[str, Any]) -> tuple[list[Domai
                 f"{domain.root} lacks the class folders {lacking} that other domains have, so this "
                 f"is not {benchmark}: add them, or give it a name of its own with CSVPT_DATASETS"
             )
-    settings = parse_as(
-        Settings, {k: hparams[k] for k in ("skip_unreadable", "bit_depth") if k in hparams}
-    )
+    settings = parse_as(Settings, {key: hparams[key] for key in READING if key in hparams})
     domains, notes = readable(domains, classes, settings)
     for note in notes:
         print(visible(f"domainbed-csvpt: {note}"))

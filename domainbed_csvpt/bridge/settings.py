@@ -24,6 +24,7 @@ FINE_TUNING_KEYS = {
     "precision",
     "skip_unreadable",
     "bit_depth",
+    "value_range",
     "patience",
     "score_step_0",
     "augmentations",

@@ -5,11 +5,10 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from ..config import READING
 from ..display import visible
 from ..errors import InputError
-from .options import Assignments, Columns, Images, StoredRun, assigned, named_columns
-
-_READING = ("skip_unreadable", "bit_depth")
+from .options import Assignments, Columns, Images, StoredRun, assigned, cleaning_up, named_columns
 
 
 def adapt(
@@ -44,14 +43,16 @@ def adapt(
         check_outside(out, labelled)
         data = list_data(labelled, named_columns(columns), trains=False, images=images)
     model, reading = loaded_for_reading(run, assignments)
-    adapt_model(model, unlabelled or None, data, add_classes, reading).save(out)
+    new = adapt_model(model, unlabelled or None, data, add_classes, reading)
+    with cleaning_up():
+        new.save(out)
     print(visible(f"The model for this site is in {out}"))
 
 
 def loaded_for_reading(run: Path, assignments: list[str] | None) -> tuple[Any, Any]:
     """Return the run's model on the best device, and the settings for reading images."""
-    if others := sorted((given := assigned(assignments)).keys() - {*_READING}):
-        raise InputError(f"the only settings here are {' and '.join(_READING)}, not {others[0]}")
+    if others := sorted((given := assigned(assignments)).keys() - {*READING}):
+        raise InputError(f"the only settings here are {', '.join(READING)}, not {others[0]}")
     from ..config import Settings, parse_as
     from ..hardware import default_device
     from ..methods.settings import typed
@@ -59,4 +60,5 @@ def loaded_for_reading(run: Path, assignments: list[str] | None) -> tuple[Any, A
 
     reading = parse_as(Settings, typed(given))
     model = load(run).to(default_device())
-    return model, reading.changed(bit_depth=reading.bit_depth or model._settings.bit_depth)
+    own = {} if reading.black_to_white else model._settings.model_dump(include={*READING[1:]})
+    return model, reading.changed(**own)

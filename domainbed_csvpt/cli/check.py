@@ -17,7 +17,7 @@ def check(
     json: Annotated[bool, Option("--json", help="One JSON object.")] = False,
     assignments: Assignments = None,
 ) -> None:
-    """Estimate how well a model does at a new site, without labels.
+    """Say whether a new site is like the training images, without labels.
 
     Example: csvpt check run new_site
     """
@@ -28,13 +28,19 @@ def check(
     if json:
         print(dumps(found))
         return
-    low, high = found["expected_range"]
-    print(f"Checked {found['images_used']:,} of {found['images']:,} images.")
-    print(f"Expected accuracy: {found['expected_accuracy']:.0%} ({low:.0%} to {high:.0%}).")
-    if not found["trusted"]:
-        print(
-            "This estimate can't be trusted: the model has seen too little that is like this site."
-        )
+    print(f"Checked {found['images_used']:,} of {found['images']:,} images. Copies count once.")
     print(f"Unfamiliar images: {found['unfamiliar_share']:.0%}. About 5% is usual.")
-    print("The site has drifted: try csvpt adapt." if found["drifted"] else "No drift was found.")
+    print(
+        "The site has drifted from the labelled training images."
+        if found["drifted"]
+        else "No drift was found."
+    )
+    if found["trusted"]:
+        accuracy, (low, high) = found["expected_accuracy"], found["expected_range"]
+        print(
+            f"Expected accuracy: {accuracy:.0%} ({low:.0%} to {high:.0%}), as on held-out images."
+        )
+    else:
+        cause = "" if found["drifted"] else ", since this model was scored on no held-out images"
+        print(f"Its accuracy is unknown{cause}. Label some images, and run csvpt evaluate.")
     print("The images most worth labelling:", *map(visible, found["to_label"]), sep="\n  ")

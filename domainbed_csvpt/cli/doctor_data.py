@@ -6,22 +6,19 @@ from pathlib import Path
 
 import numpy as np
 
-from ..automl.backbone_choice import SMALL_BACKBONE
-from ..backbones import load_backbone
 from ..config import Settings
 from ..data.benchmarks import BENCHMARKS, Benchmark
-from ..data.checks import files_in_two_domains, lacking_classes, unreadable_images
-from ..data.copies import clusters_of, members_of, near_copies
+from ..data.copies import clusters_in, files_in_two_domains, members_of
 from ..data.domains import NO_DOMAIN, Domain, sizes_of
 from ..data.folders import read_domains
+from ..data.images import THUMBNAIL
 from ..data.listing import EXTENSIONS, files_in, folders_under, subfolders
-from ..data.reading import at_depth, list_data
+from ..data.pixels import thumbnails_of
+from ..data.reading import lacking_classes, list_data, readable
 from ..display import text_table, visible
 from ..errors import InputError, describe
-from ..features.embedding import embed
 
 _MOST_COLUMNS = 8
-_SMALL_SIZE = 70
 
 
 def check_data(
@@ -55,8 +52,8 @@ def _check_dataset(
     data: Path, columns: Mapping[str, str], images: Path | None, settings: Settings
 ) -> None:
     listed, classes = list_data(data, columns, images=images)
-    unreadable = unreadable_images(at_depth(listed, settings.bit_depth))
-    domains = [domain.without(unreadable) for domain in listed]
+    lenient = settings.changed(skip_unreadable=True)
+    domains, unreadable = readable(listed, (), lenient, [THUMBNAIL], sources=range(len(listed)))
     sizes = sizes_of(domains)
     count = "no" if NO_DOMAIN in sizes else len(domains)
     parts = "splits" if any(domain.split == "train" for domain in listed) else "domains"
@@ -70,10 +67,10 @@ def _check_dataset(
         if data.resolve().name == benchmark.folder or sizes.keys() == benchmark.sizes.keys():
             _say(benchmark.name, _compared(benchmark, listed, classes))
     faults = [("lacking", note) for note in lacking_classes(domains, classes)]
-    faults += [("unreadable", cause) for cause in unreadable.values()]
+    faults += [("unreadable", note.removeprefix("skipped: ")) for note in unreadable]
     leaks = [[path for _, path in files] for files in files_in_two_domains(domains)]
     faults += [("leak", f"the same file: {' and '.join(paths)}") for paths in leaks]
-    faults += _copies(at_depth(domains, settings.bit_depth), classes, settings, leaks)
+    faults += _copies(domains, classes, leaks)
     for kind, fault in faults or [("faults", "none")]:
         _say(kind, fault)
     if data.is_dir() and (ignored := _ignored(data)):
@@ -97,23 +94,11 @@ def _counts(domains: Sequence[Domain], classes: Sequence[str]) -> str:
 
 
 def _copies(
-    domains: Sequence[Domain], classes: Sequence[str], settings: Settings, leaks: list[list[str]]
+    domains: Sequence[Domain], classes: Sequence[str], leaks: list[list[str]]
 ) -> Iterator[tuple[str, str]]:
-    """Yield the copies. A small backbone finds them, unless another is set."""
-    if not (domains := [domain for domain in domains if domain.paths]):
-        return
-    own = "backbone" in settings.model_fields_set
-    try:
-        backbone = load_backbone(
-            *((settings.backbone, settings.image_size) if own else (SMALL_BACKBONE, _SMALL_SIZE))
-        )
-    except InputError:
-        yield "copies", "not looked for, since that takes a backbone: set one that loads"
-        return
-    features = embed(backbone, domains, None, settings).x
     paths = [path for domain in domains for path in domain.paths]
     labels, told = np.concatenate([domain.labels for domain in domains]), {*map(frozenset, leaks)}
-    for members in members_of(clusters_of(len(paths), near_copies(domains, features))):
+    for members in members_of(clusters_in(thumbnails_of(domains), labels)):
         if len(set(labels[members])) > 1:
             labelled = " and ".join(f"{paths[i]} ({classes[labels[i]]})" for i in members)
             yield "conflict", f"copies with different labels: {labelled}"

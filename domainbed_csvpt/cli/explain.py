@@ -28,12 +28,13 @@ def explain(
     if any(out.resolve() == path.resolve() for path in image):
         raise InputError(f"--out {out} would overwrite the image: choose another name")
     models = [load_named(run) for run in runs]
-    if len(depths := {model._settings.bit_depth for _, model in models}) > 1:
+    if len(depths := {tuple(m._settings.black_to_white or ()) for _, m in models}) > 1:
         raise InputError(
-            "these runs differ in bit_depth, so they see different pixels: explain each alone"
+            "these runs differ in bit_depth or value_range, so they see different pixels: "
+            "explain each alone"
         )
     with refusing_truncated_files():
-        images = [open_image(str(path), False, *depths) for path in image]
+        images = [open_image(str(path), False, min(depths)) for path in image]
     names = [algorithm for algorithm, _ in models]
     titled = [
         (f"{name}\n{run}" if names.count(name) > 1 else name, model)

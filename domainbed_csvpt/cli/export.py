@@ -1,5 +1,6 @@
 """`csvpt export`."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -7,9 +8,10 @@ from typer import Option
 
 from ..errors import InputError
 from ..files import check_output, write_whole
-from .options import StoredRun
+from .options import StoredRun, cleaning_up
 
 
+@cleaning_up()
 def export(
     run: StoredRun,
     out: Annotated[Path, Option(metavar="FILE.onnx|FOLDER", help="What to write.")],
@@ -17,6 +19,10 @@ def export(
         Path | None,
         Option(metavar="IMAGES", help="Write 8-bit ONNX, if it keeps 98% of these images' labels."),
     ] = None,
+    with_features: Annotated[
+        bool,
+        Option("--with-features", help="Keep what adapt needs. It can identify training images."),
+    ] = False,
 ) -> None:
     """Write the whole model: as one ONNX file, or as a run folder that needs no network.
 
@@ -24,6 +30,10 @@ def export(
     """
     if out.suffix.lower() == ".onnx":
         check_output(out)
+        if os.path.lexists(out):
+            raise InputError(f"{out} exists already: delete it, or name a new file")
+        if with_features:
+            raise InputError(f"--with-features is for a folder, and {out} is an ONNX file")
         return _export_onnx(run, out, int8)
     if int8:
         raise InputError(f"--int8 writes an ONNX file, so --out {out} should end in .onnx")
@@ -32,7 +42,7 @@ def export(
     from ..automl.card import card_without_pictures
     from ..runs.export_folder import export_folder
 
-    export_folder(run, out, card_without_pictures)
+    export_folder(run, out, with_features, card_without_pictures)
     print(f"{out} holds the model and its backbone. predict, evaluate and load take it offline.")
 
 
@@ -42,7 +52,7 @@ def _export_onnx(run: Path, out: Path, int8: Path | None) -> None:
 
     algorithm, model = load_for_onnx(run)
     images = CheckImages(int8, model) if int8 else None
-    proto, gap = to_onnx(run, algorithm, model)
+    proto, gap = to_onnx(algorithm, model)
     outputs = f"logits as [batch, {len(model.classes)}]"
     outputs += " and unfamiliarity as [batch]" if len(proto.graph.output) > 1 else ""
     check = f"onnxruntime agrees with PyTorch to {gap:.0e}."

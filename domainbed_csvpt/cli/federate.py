@@ -6,7 +6,7 @@ from typer import Option
 
 from ..config import ROUNDS, ROUNDS_BETWEEN_CHECKPOINTS
 from ..display import progress_bar
-from .options import Assignments, Data, Images, NewRun, assigned
+from .options import Assignments, Columns, Data, Images, NewRun, assigned, named_columns
 
 
 def federate(
@@ -24,6 +24,7 @@ def federate(
         int, Option(help="Rounds between evaluations.")
     ] = ROUNDS_BETWEEN_CHECKPOINTS,
     seed: Annotated[int, Option(help="Seeds the splits, the clients and the training.")] = 0,
+    columns: Columns = None,
     images: Images = None,
     assignments: Assignments = None,
 ) -> None:
@@ -47,6 +48,7 @@ def federate(
         algorithm=algorithm,
         dataset=None,
         images=images,
+        columns=named_columns(columns),
         **counts,
     )
     announce_device(simulation.task.device, simulation.task.settings.precision)

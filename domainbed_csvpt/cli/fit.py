@@ -1,11 +1,20 @@
 """`csvpt fit`."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
 from ..config import CHECKPOINT_FREQ
-from .options import Assignments, Data, Images, NewRun, TestDomains, assigned
+from .options import (
+    Assignments,
+    Columns,
+    Data,
+    Images,
+    NewRun,
+    TestDomains,
+    assigned,
+    named_columns,
+)
 
 
 def fit(
@@ -22,6 +31,7 @@ def fit(
     ] = None,
     checkpoint_freq: Annotated[int, Option(help="Steps between evaluations.")] = CHECKPOINT_FREQ,
     seed: Annotated[int, Option(help="Seeds the splits and the training.")] = 0,
+    columns: Columns = None,
     images: Images = None,
     assignments: Assignments = None,
 ) -> None:
@@ -35,5 +45,6 @@ def fit(
     from .summary import print_summary
 
     given = typed(assigned(assignments), find_method(algorithm))
-    counts = {"steps": steps, "checkpoint_freq": checkpoint_freq, "seed": seed}
-    print_summary(fit_folder(data, out, given, test_domain, algorithm, True, images, **counts))
+    counts: dict[str, Any] = {"steps": steps, "checkpoint_freq": checkpoint_freq, "seed": seed}
+    where = images, named_columns(columns)
+    print_summary(fit_folder(data, out, given, test_domain, algorithm, True, *where, **counts))

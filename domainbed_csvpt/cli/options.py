@@ -1,7 +1,10 @@
 """The arguments that several commands take."""
 
 import re
-from collections.abc import Callable, Sequence
+import signal
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import wraps
 from itertools import pairwise, takewhile
 from pathlib import Path
@@ -29,7 +32,7 @@ ANY_DATA_HELP = (
 AnyData = Annotated[Path, Argument(help=ANY_DATA_HELP)]
 Columns = Annotated[
     str | None,
-    Option(metavar="ROLE=NAME,...", help="A CSV file's own names: path=file,domain=camera."),
+    Option(metavar="ROLE=NAME,...", help="A CSV file's own names: path=file,split=set,test=2."),
 ]
 Images = Annotated[
     Path | None, Option(metavar="FOLDER", help="Where a CSV file's images are. Default: beside it.")
@@ -93,6 +96,16 @@ def checking_paths(command: Callable[..., None]) -> Callable[..., None]:
         command(**arguments)
 
     return checked
+
+
+@contextmanager
+def cleaning_up() -> Iterator[None]:
+    """Make SIGTERM an exception, so that half-written files are removed as after Ctrl-C."""
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def assigned(

@@ -25,6 +25,10 @@ def predict(
         int | None,
         Option(min=8, max=16, help="The bits in use in 16-bit files. Default: the run's."),
     ] = None,
+    value_range: Annotated[
+        str | None,
+        Option(metavar="LOW,HIGH", help="Black and white in deep images. Default: the run's."),
+    ] = None,
     min_confidence: Annotated[
         float, Option(metavar="P", help="Give no label where its probability is under this.")
     ] = 0.0,
@@ -40,18 +44,22 @@ def predict(
         raise InputError("--json and --csv are two formats: choose one")
     if not 0 <= min_confidence <= 1:
         raise InputError(f"--min-confidence is {min_confidence:g}, but should be from 0 to 1")
+    from ..config import Settings, from_text, parse_as
+    from ..data.images import Plane
     from ..hardware import default_device
     from ..model.predicting import Labeller, decoded_batches, images_at
     from ..runs.loading import load
 
     paths = chain(*map(images_at, images))
+    ends = value_range and from_text(Settings, "value_range", value_range)
+    given = parse_as(Settings, {"bit_depth": bit_depth, "value_range": ends})
     model = load(run).to(default_device())
     labeller = Labeller(model, min_confidence, reject_unfamiliar)
-    bit_depth = bit_depth or model._settings.bit_depth
+    reading = given if given.black_to_white else model._settings
     write = _writer("json" if json else "csv" if csv else "text", model.classes)
     count = failures = unsure = unfamiliar = 0
     with progress_bar(unit="image") as bar:
-        for batch in decoded_batches(paths, model.image_size, bit_depth, as_domainbed):
+        for batch in decoded_batches(paths, [Plane(model.image_size)], reading, as_domainbed):
             for _, result in batch:
                 if isinstance(result, InputError):  # the other images are still labelled
                     failures += 1

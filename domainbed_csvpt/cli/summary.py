@@ -21,10 +21,10 @@ def print_summary(run: RunFolder) -> None:
     record = select(run.read_records())
     description = json.loads((run.path / DESCRIPTION).read_bytes())
     unit = "round" if "rounds" in record["args"] else "step"
+    score = f"with {validation_accuracy(record):.1%} on the training domains' held-out images"
     print(
         f"{record['args']['algorithm']} on {record['hparams']['backbone']}: kept {unit} "
-        f"{record['step']}, with {validation_accuracy(record):.1%} on the training domains' "
-        "held-out images"
+        f"{record['step']}, {score if record['args'].get('holdout_fraction') != 0 else 'the last'}"
     )
     domains = [visible(name) for name in description["domains"]]
     width = max(map(len, domains))
@@ -32,13 +32,14 @@ def print_summary(run: RunFolder) -> None:
     test = "test split" if split_roles(description["domains"]) and not rows_of else "test domain"
     roles = {n: test if i in tests else "test rows of a seen domain" for i, n in rows_of.items()}
     for i, name in enumerate(domains):
+        accuracy: float | None
         if i in roles:
             accuracy, role = whole_accuracy(record, i), roles[i]
         elif i in tests:
             accuracy, role = record[f"env{i}_in_acc"], "its other rows" if i in rows_of else test
         else:
-            accuracy, role = record[f"env{i}_out_acc"], "held out"
-        print(f"  {name:<{width}}  {accuracy:6.1%}  {role}")
+            accuracy, role = record.get(f"env{i}_out_acc"), "held out"
+        print(f"  {name:<{width}}  {'  none' if accuracy is None else f'{accuracy:6.1%}'}  {role}")
     if confusion := read_confusion(run.path):
         totals = [(counts, class_totals(counts)) for counts in confusion.values()]
         rows = [

@@ -1,16 +1,14 @@
-"""Manages the cache's folder and size limit, and keeps each domain's decoded images there."""
+"""Manages the cache's folder and size limit, and remembers each file's digest."""
 
 import hashlib
 import math
 import os
 import shutil
-import zlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from filelock import FileLock
@@ -18,19 +16,13 @@ from numpy.typing import NDArray
 from platformdirs import user_cache_path
 
 from ..errors import InputError
-from ..files import file_digest, replacing
+from ..files import file_digest
 from ..hardware import usable_cores
 from .domains import Domain
-from .images import decode, row_type
-from .splits import Indices
 
 DEFAULT_GB = 50
-_PREFIX = "csvpt-images-"
+PIXELS_PREFIX = "csvpt-images-"
 ROWS_PREFIX = "csvpt-rows-"
-_LOCK = ".csvpt-images.lock"
-_VERSION = 4  # changes with what `decode` gives
-_FIELDS = ("plain", "large", "extent")  # in the order of a row's checksums
-_CHUNK = 256  # images in memory at a time
 
 
 @dataclass(frozen=True)
@@ -51,22 +43,6 @@ class ImageCache:
             place, gigabytes = "", 0
         folder = Path(place).expanduser() if place else user_cache_path("domainbed-csvpt")
         return cls(folder, int(gigabytes * 1e9))
-
-    def fill(self, domains: Sequence[Domain], size: int) -> list[Path | None]:
-        """Return each domain's file of decoded images, or None where it can't be cached."""
-        if not self.limit:
-            return [None] * len(domains)
-        paths = [self._path(domain, size) for domain in domains]
-        for path, domain in zip(paths, domains, strict=True):
-            if mapped(path, domain, size) is None:
-                with self.locked(_LOCK):
-                    needed = len(domain.paths) * row_type(size).itemsize
-                    is_missing = mapped(path, domain, size) is None  # after waiting for the lock
-                    if is_missing and self._has_room_for(path, needed, domains, paths):
-                        _decode_into(path, domain, size)
-            with suppress(OSError):  # the time of last use orders eviction
-                os.utime(path)
-        return [path if path.exists() else None for path in paths]
 
     @contextmanager
     def locked(self, name: str) -> Iterator[None]:
@@ -98,32 +74,18 @@ class ImageCache:
         with ThreadPoolExecutor(usable_cores()) as pool:
             body = b"".join(pool.map(file_digest, domain.paths))
         with suppress(OSError):  # the memo only saves time
-            if self.limit and _is_unchanged(domain):
+            if self.limit and replace(domain).signature == domain.signature:  # none has changed
                 self.folder.mkdir(parents=True, exist_ok=True)
                 memo.write_bytes(body + hashlib.sha256(state + body).digest())
         return body
 
-    def _path(self, domain: Domain, size: int) -> Path:
-        name = f"{_PREFIX}{_VERSION}-{domain.place}-{size}-{domain.signature.state[:32]}"
-        return self.folder / name
-
-    def _has_room_for(
-        self, path: Path, needed: int, dataset: Sequence[Domain], kept: Sequence[Path]
-    ) -> bool:
-        place, size = path.name.split("-")[-3:-1]
-        outdated = self.folder.glob(f"{_PREFIX}*-{place}-{size}-*")
-        for leftover in [*outdated, *self.folder.glob(f".{_PREFIX}*.partial")]:
-            with suppress(PermissionError):  # on Windows, while a job has it open
-                leftover.unlink(missing_ok=True)
-        # Features cost far more to compute again than pixels.
-        places = tuple(domain.place for domain in dataset)
-        rows = [file for file in self.folder.glob(f"{ROWS_PREFIX}*") if file.name.endswith(places)]
-        return self.make_room(needed, [*kept, *rows])
+    def files(self) -> list[Path]:
+        return [f for start in (PIXELS_PREFIX, ROWS_PREFIX) for f in self.folder.glob(f"{start}*")]
 
     def make_room(self, needed: int, in_use: Collection[Path]) -> bool:
         """Evict the oldest files, pixels first, until `needed` bytes fit. Return if they do."""
         stats = {}
-        for file in [*self.folder.glob(f"{_PREFIX}*"), *self.folder.glob(f"{ROWS_PREFIX}*")]:
+        for file in self.files():
             with suppress(FileNotFoundError):  # another process has just evicted it
                 stats[file] = file.stat()
         used = sum(stat.st_size for stat in stats.values())
@@ -139,54 +101,3 @@ class ImageCache:
                     file.unlink(missing_ok=True)
                     used -= stats[file].st_size
         return used + needed <= limit
-
-
-def mapped(path: Path, domain: Domain, size: int) -> NDArray[Any] | None:
-    """Map a file of decoded images into memory. It stays open for as long as the array lives."""
-    try:
-        return np.memmap(path, row_type(size), "r", shape=len(domain.paths))
-    except (OSError, ValueError):  # it is missing or cut short
-        return None
-
-
-def read_cached(
-    path: Path, domain: Domain, size: int, indices: Indices, fields: Sequence[str]
-) -> list[NDArray[Any]] | None:
-    """Return these fields of some images, or None if the file is missing or damaged.
-
-    The file is mapped for each call, because hundreds of domains would use up the open files.
-    """
-    if (rows := mapped(path, domain, size)) is None:
-        return None
-    found, checksums = [rows[field][indices] for field in fields], rows["checksums"][indices]
-    del rows  # Windows can't remove a file that is mapped
-    for field, values in zip(fields, found, strict=True):
-        if list(map(_checksum, values, indices)) != checksums[:, _FIELDS.index(field)].tolist():
-            with suppress(OSError):  # the next job decodes it again
-                path.unlink()
-            return None
-    return found
-
-
-def _checksum(values: NDArray[Any], index: int) -> int:
-    """Return a checksum that also depends on the image's place in the file."""
-    return zlib.crc32(values.data, int(index))
-
-
-def _is_unchanged(domain: Domain) -> bool:
-    """Return whether the files are still those that the domain's signature was taken of."""
-    return replace(domain).signature == domain.signature
-
-
-def _decode_into(path: Path, domain: Domain, size: int) -> None:
-    def as_bytes(index: int) -> bytes:
-        row = decode(domain.paths[index], size, domain)
-        row["checksums"] = [_checksum(row[field], index) for field in _FIELDS]
-        return row.tobytes()
-
-    everything = range(len(domain.paths))
-    with replacing(path) as file, ThreadPoolExecutor(usable_cores()) as pool:
-        for start in everything[::_CHUNK]:
-            file.writelines(pool.map(as_bytes, everything[start : start + _CHUNK]))
-    if not _is_unchanged(domain):
-        path.unlink()

@@ -1,82 +1,91 @@
 """Finds images that are not independent evidence: copies, near copies and members of a group.
 
-Images are numbered through all the domains, in order. A set of pairs has the shape [pairs, 2].
+It reads pixels alone, so every command finds the same copies. Images are numbered through all the
+domains, in order. A set of pairs has the shape [pairs, 2].
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from functools import partial
 from itertools import product
+from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from scipy.fft import dctn
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
+from scipy.spatial import KDTree
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..files import file_digest
+from ..errors import InputError
 from ..hardware import usable_cores
-from .decoding import open_image
+from .cache import ImageCache
 from .domains import Domain
-from .images import plain_pixels
+from .images import THUMBNAIL
 from .splits import Indices
+from .store import Rows
 
-_NEIGHBOURS = 32
-_SIDE, _COARSE = 48, 12  # of a thumbnail, and of one in which a small shift changes little
-_BATCH = 64
-# A distance is one minus a correlation. Simple drawings lie close together and photographs far
-# apart, so a pair's distance is compared with the distance to the image's furthest neighbour.
-_SHARE_OF_FURTHEST = 0.4
-_ALWAYS_NEAR = 0.08
-# Scaling or compressing a drawing changes its features much, and its thumbnail not at all.
-_SAME_THUMBNAIL, _RELATED_FEATURES = 0.003, 0.6
+_NEIGHBOURS, _BATCH = 12, 128
+_SIDE, _SKETCH, _COARSE = THUMBNAIL.side, 16, 12  # the sides of three ever smaller pictures
+# Simple drawings lie close together and photographs far apart. So two sketches show one picture if
+# no grey level differs by more than the first limit, or by the second where the others lie far off.
+_ALWAYS_SAME, _MOST_DIFFERENCE, _SHARE_OF_FURTHEST = 4, 24, 0.35
+_SAME_PATTERN, _BLANK = 0.9, 8  # the least correlation of two copies; a blank frame's spread
 
 _CENTRE = 0.7  # the share of each side that is compared, which a light crop or turn keeps
 _ALIGNED = 2  # how many of an image's neighbours are aligned with it
 # The least correlations of two copies: before aligning, and then of their detail and colours.
 _WORTH_ALIGNING, _SAME_DETAIL, _SAME_COLOURS = 0.8, 0.92, 0.95
-_MOST_COPIES = 32  # more images than this that all align are plain shapes, and not copies
+_MOST_COPIES = 32  # more images than this that are all near copies are plain shapes
 
 
-def near_copies(domains: Sequence[Domain], features: Tensor) -> Indices:
-    """Return the pairs that are equal, resized, mirrored, turned or lightly cropped copies."""
-    x = F.normalize(features.float(), dim=1)
-    x = F.normalize(x - x.mean(0), dim=1)
-    digests, thumbnails = _read(domains)
-    coarse = torch.cat([F.adaptive_avg_pool2d(t.float(), _COARSE) for t in thumbnails.split(512)])
-    patterns, colours = _unit(coarse - coarse.mean((2, 3), keepdim=True)), _unit(coarse)
-    grey = _unit(coarse.mean(1))
-    near, transformed = [_with_first_equal(digests)], [np.zeros((0, 2), np.int64)]
-    count = min(_NEIGHBOURS, len(x) // 2)
-    for rows in torch.arange(len(x)).split(_BATCH) if count else ():
-        by_features, others = _nearest(x[rows] @ x.T, rows, count)
-        alike = [torch.einsum("rp,rnp->rn", t[rows], t[others]) for t in (patterns, colours)]
-        by_pixels = 1 - torch.minimum(*alike)
-        limit = (_SHARE_OF_FURTHEST * by_features[:, -1:]).clamp(min=_ALWAYS_NEAR)
-        is_near = by_features + by_pixels <= limit
-        is_near |= (by_pixels <= _SAME_THUMBNAIL) & (by_features <= _RELATED_FEATURES)
-        near.append(torch.stack([rows[is_near.nonzero()[:, 0]], others[is_near]], dim=1).numpy())
-        # A turn can change the features much, so the thumbnails propose neighbours as well.
-        turned = _symmetries(grey[rows].view(-1, _COARSE, _COARSE)).flatten(2)
-        more = _nearest((turned @ grey.T).amax(1), rows, min(count, 4))[1]
-        transformed.append(_aligned_pairs(thumbnails, rows, torch.cat([others, more], dim=1)))
-    clusters = clusters_of(len(x), pairs := np.concatenate(transformed))
-    is_few = np.bincount(clusters)[clusters[pairs[:, 0]]] <= _MOST_COPIES
-    return np.concatenate([*near, pairs[is_few]])
+def sketches_of(thumbnails: Rows) -> Rows:
+    """Return [images, 16, 16, 3] bytes, which are enough to know a picture again."""
+    cells = thumbnails.reshape(-1, *[_SKETCH, _SIDE // _SKETCH] * 2, 3)
+    return (cells.sum((2, 4), np.uint16) // (_SIDE // _SKETCH) ** 2).astype(np.uint8)
 
 
-def group_mates(domains: Sequence[Domain]) -> Indices:
-    """Return pairs that link the images of each group of a CSV file."""
-    return _with_first_equal([d.groups.get(path) for d in domains for path in d.paths])
+def is_blank(sketches: Rows) -> Rows:
+    return np.ptp(sketches, axis=(1, 2, 3)) <= _BLANK
 
 
-def clusters_of(count: int, *pairs: Indices) -> Indices:
-    """Return a number for each image. Images that the pairs link have the same number."""
-    first, second = np.concatenate(pairs).astype(np.int32).T  # SciPy 1.11 misreads 64 bits
-    links = coo_array((np.ones(len(first)), (first, second)), shape=(count, count))
-    return connected_components(links.tocsr(), directed=False)[1].astype(np.int64)
+def clusters_in(
+    pictures: Rows, labels: Indices | None = None, groups: Sequence[object] = ()
+) -> Indices:
+    """Number the images, so that the copies of a picture and the members of a group share a number.
+
+    Sketches give the copies that were saved again or resized and, where the `labels` are equal,
+    mirrored or turned by quarters. Thumbnails also give light crops and turns, and burst shots.
+    """
+    sketches = sketches_of(pictures) if pictures.shape[1] == _SIDE else pictures
+    labels = np.zeros(len(pictures), np.int64) if labels is None else labels
+    equal = with_first_equal([sketch.tobytes() for sketch in sketches])
+    kept = np.setdiff1d(np.arange(len(sketches)), equal[:, 1])
+    same, near = [equal, with_first_equal(groups)], [equal[:0]]
+    for rows, others in _candidates(sketches[kept], pictures is not sketches):
+        rows, others = kept[rows], kept[others]
+        pairs = np.stack(np.broadcast_arrays(rows[:, None], others), axis=2)
+        is_same, is_near, is_turned = _compare(_planes(sketches[rows]), _planes(sketches[others]))
+        same.append(pairs[is_same & (~is_turned | (labels[rows, None] == labels[others]))])
+        if pictures is not sketches:
+            near += [pairs[is_near], _aligned_pairs(pictures, rows, others)]
+    pairs = np.concatenate(near)
+    pairs = pairs[labels[pairs[:, 0]] == labels[pairs[:, 1]]]
+    clusters = _linked(len(pictures), pairs)
+    is_few = np.bincount(clusters[kept])[clusters[pairs[:, 0]]] <= _MOST_COPIES
+    return _linked(len(pictures), *same, pairs[is_few])
+
+
+def distinct(sketches: Rows) -> Indices:
+    """Return the first image of each picture, in their order."""
+    return np.sort(np.unique(clusters_in(sketches), return_index=True)[1])
+
+
+def groups_of(domains: Sequence[Domain]) -> list[str | None]:
+    return [domain.groups.get(path) for domain in domains for path in domain.paths]
 
 
 def members_of(clusters: Indices) -> Iterator[Indices]:
@@ -86,35 +95,115 @@ def members_of(clusters: Indices) -> Iterator[Indices]:
     return (part for part in parts if len(part) > 1)
 
 
-def _with_first_equal(keys: Sequence[object]) -> Indices:
+def files_in_two_domains(domains: Sequence[Domain]) -> list[list[tuple[int, str]]]:
+    """Return groups of files with the same bytes. A file is its domain's number and its path."""
+    cache, by_content = ImageCache.from_environment(), defaultdict(list)
+    for number, domain in enumerate(domains):
+        for path, digest in zip(domain.paths, cache.digests(domain).tolist(), strict=True):
+            by_content[digest].append((number, path))
+    return [files for files in by_content.values() if files[0][0] != files[-1][0]]
+
+
+def shared_images(
+    copies: Sequence[Sequence[tuple[int, str]]], tests: Collection[int], *, allowed: bool
+) -> list[int]:
+    """Return the domain of each test image that has a copy in a source domain.
+
+    `copies` are those of `files_in_two_domains`. They are `allowed` only in a public benchmark,
+    which must stay as other papers have it.
+    """
+    shared = [
+        (number, f"{path} and {source}")
+        for files in copies
+        if (source := next((path for number, path in files if number not in tests), None))
+        for number, path in files
+        if number in tests
+    ]
+    if shared and not allowed:
+        raise InputError(
+            f"{len(shared):,} of the test images would also be trained on, as {shared[0][1]} are "
+            "the same file: remove one of each pair, which csvpt doctor lists"
+        )
+    return [number for number, _ in shared]
+
+
+def with_first_equal(keys: Sequence[object]) -> Indices:
+    """Pair each key with the first that equals it. None equals nothing."""
     firsts: dict[object, int] = {}
     pairs = [(firsts.setdefault(key, i), i) for i, key in enumerate(keys) if key is not None]
     return np.array([pair for pair in pairs if pair[0] != pair[1]], np.int64).reshape(-1, 2)
 
 
-def _read(domains: Sequence[Domain]) -> tuple[Sequence[bytes], Tensor]:
-    """Return each file's digest, and its thumbnail as bytes, [images, 3, side, side]."""
+def _linked(count: int, *pairs: Indices) -> Indices:
+    first, second = np.concatenate(pairs).astype(np.int32).T  # SciPy 1.11 misreads 64 bits
+    links = coo_array((np.ones(len(first)), (first, second)), shape=(count, count))
+    return connected_components(links.tocsr(), directed=False)[1].astype(np.int64)
 
-    def read(domain: Domain, path: str) -> tuple[bytes, NDArray[np.uint8]]:
-        image = open_image(path, domain.as_domainbed, domain.bit_depth, glance=True)
-        return file_digest(path), plain_pixels(image, _SIDE)
 
-    with ThreadPoolExecutor(usable_cores()) as pool:
-        rows = [row for d in domains for row in pool.map(read, [d] * len(d.paths), d.paths)]
-    digests, pixels = zip(*rows, strict=True)
-    return digests, torch.from_numpy(np.stack(pixels)).permute(0, 3, 1, 2)
+def _candidates(sketches: Rows, changed: bool) -> Iterator[tuple[Indices, Indices]]:
+    """Yield batches of images with their neighbours. Trees find those in near linear time."""
+    if (count := len(sketches)) < 2:
+        return
+    batches, found = np.array_split(np.arange(count), math.ceil(count / _BATCH)), []
+    ranks, whole = range(1, min(_NEIGHBOURS + 1, count) + 1), partial(_colours, 2)
+    searches: list[Any] = [(_layout, _layout), (whole, whole), (whole, partial(_colours, 3))]
+    for search in searches if changed else searches[:1]:
+        points, asked = (
+            np.concatenate([describe(sketches[rows].astype(np.float32)) for rows in batches])
+            for describe in search
+        )
+        nearest = KDTree(points).query(asked, ranks, eps=2, workers=usable_cores())[1]
+        # An image is among its own nearest, or else a further one takes its place.
+        found.append(np.where(nearest == np.arange(count)[:, None], nearest[:, -1:], nearest))
+    others = np.hstack(found)
+    yield from ((rows, others[rows]) for rows in batches)
+
+
+def _layout(sketches: Rows) -> Rows:
+    """Describe the coarse pattern and the mean colour, alike for mirrored and turned images."""
+    waves = np.abs(dctn(sketches.mean(3), axes=(1, 2), norm="ortho")[:, :5, :5])
+    waves = (waves + waves.transpose(0, 2, 1))[:, *np.triu_indices(5)][:, 1:]
+    waves /= np.linalg.norm(waves, axis=1, keepdims=True) + _BLANK
+    return np.hstack([waves, sketches.mean((1, 2)) / 510])
+
+
+def _colours(margin: int, sketches: Rows) -> Rows:
+    """Describe the middle's colours, which a light turn keeps. A wider margin finds crops."""
+    middle = sketches[:, margin:-margin, margin:-margin].reshape(len(sketches), -1, 3)
+    red, green, blue = middle.transpose(2, 0, 1)
+    channels = np.sort([green, 3 * (red - green), 3 * (blue - green)], axis=2)
+    return np.hstack([*channels[:, :, np.arange(1, 10, 2) * middle.shape[1] // 10]])
+
+
+def _planes(pictures: Rows) -> Tensor:
+    return torch.from_numpy(pictures).movedim(-1, -3).float()
+
+
+def _compare(own: Tensor, others: Tensor) -> tuple[Rows, ...]:
+    """Say which neighbours are the same picture, which are near copies, and which were turned."""
+    views = _symmetries(own)
+    scores = _unit(others.mean(2), 2) @ _unit(views.mean(2), 2).mT
+    best = (scores + 0.02 * (torch.arange(8) == 0)).argmax(2)  # a picture may be symmetric
+    own = views[torch.arange(len(own))[:, None], best]
+    greys = [sketch.mean(2, keepdim=True) for sketch in (own, others)]
+    # Compression keeps the grey levels, and blurs the colours.
+    tints = (own - greys[0] - others + greys[1]).unflatten(3, (4, 4)).unflatten(5, (4, 4))
+    parts = greys[0] - greys[1], tints.mean((4, 6))
+    largest = torch.maximum(*(part.flatten(2).abs().amax(2) for part in parts))
+    alike = (_unit(greys[0], 2) * _unit(greys[1], 2)).sum(2)
+    distances = (2 - 2 * alike).clamp(min=0).sqrt()
+    stands_out = distances <= _SHARE_OF_FURTHEST * distances.amax(1, keepdim=True)
+    limit = torch.where(stands_out, _MOST_DIFFERENCE, _ALWAYS_SAME)
+    is_alike = alike >= _SAME_PATTERN
+    return tuple(
+        x.numpy() for x in (is_alike & (largest <= limit), is_alike & stands_out, best > 0)
+    )
 
 
 def _unit(images: Tensor, start: int = 1) -> Tensor:
     """Flatten from the axis `start`, and scale so that a dot product is a correlation."""
     flat = images.flatten(start)
     return F.normalize(flat - flat.mean(-1, keepdim=True), dim=-1, eps=1e-2)
-
-
-def _nearest(similarities: Tensor, rows: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Return the distances and the numbers of each row's nearest other images."""
-    closest, others = similarities.scatter(1, rows[:, None], -2).topk(count)
-    return 1 - closest, others
 
 
 def _symmetries(images: Tensor) -> Tensor:
@@ -147,14 +236,15 @@ def _starting_maps() -> Tensor:
     )
 
 
-def _aligned_pairs(thumbnails: Tensor, rows: Tensor, others: Tensor) -> Indices:
-    """Return the pairs of a row and one of its `others` that show the same detail once aligned.
+def _aligned_pairs(thumbnails: Rows, images: Indices, neighbours: Indices) -> Indices:
+    """Return the pairs of an image and a neighbour that show the same detail once aligned.
 
     A coarse search finds the most promising neighbours, each with a symmetry and an affine map.
     """
-    maps, own = _starting_maps(), thumbnails[rows].float()
-    distinct, places = others.unique(return_inverse=True)
-    smooth = _blurred(thumbnails[distinct].float().mean(1, keepdim=True), 3)
+    rows, others = torch.from_numpy(images), torch.from_numpy(neighbours)
+    maps, own = _starting_maps(), _planes(thumbnails[images])
+    compared, places = others.unique(return_inverse=True)
+    smooth = _blurred(_planes(thumbnails[compared.numpy()]).mean(1, keepdim=True), 3)
     targets = _centres(smooth, maps[:1].expand(len(smooth), 2, 3), _COARSE)[:, 0]
     targets = _unit(_symmetries(targets), 2)[places]
     views = _centres(_blurred(own.mean(1), 3).expand(len(maps), -1, -1, -1), maps, _COARSE)
@@ -165,7 +255,8 @@ def _aligned_pairs(thumbnails: Tensor, rows: Tensor, others: Tensor) -> Indices:
     seconds, best = (values[firsts, chosen[firsts, ranks]] for values in (others, best))
     pairs = torch.stack([rows[firsts], seconds], dim=1)
     if len(pairs):
-        turned = _symmetries(thumbnails[seconds])[range(len(best)), best // len(maps)].float()
+        turned = _symmetries(_planes(thumbnails[seconds.numpy()]))
+        turned = turned[range(len(best)), best // len(maps)]
         pairs = pairs[_same_detail(own[firsts], turned, maps[best % len(maps)])]
     return pairs.numpy()
 

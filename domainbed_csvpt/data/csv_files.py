@@ -21,14 +21,13 @@ from ..files import read_text
 from .domains import NO_DOMAIN, Domain, label_by_name
 from .image_finder import ImageFinder
 from .listing import EXTENSIONS
-from .names import check_names, split_roles
+from .names import MISSING, check_names, split_roles, words_in
 
-_ROLES = ("path", "label", "domain", "group")
+_ROLES = ("path", "label", "domain", "group", "split", "test")  # the last names a value
 _SPLIT_HEADINGS = ("split", "set", "subset", "partition", "data set", "dataset", "usage", "phase")
 _DELIMITERS = ",;\t| "  # a spreadsheet uses the one of its language
-_TITLE_ROWS = 20
+_TITLE_ROWS, _MOST_SPLITS = 20, 12
 _TEST_ROWS = " (test)"  # after the name of a domain that also has other rows
-_MISSING = {"", "nan", "NaN", "null", "NULL", "N/A", "n/a", "#N/A", "<NA>"}
 _LIST_OR_OBJECT = re.compile(r"""\{.*\}|\[(.*["',].*|[\d. ]*)\]|\(['"].*['"],?\)""", re.DOTALL)
 
 Row = dict[str, str]  # the cells by their roles
@@ -38,11 +37,11 @@ def read_table(
     path: Path, columns: Mapping[str, str] | None, images: Path | None, *, trains: bool
 ) -> tuple[list[Domain], list[str]]:
     """Return the file's domains and class names. The arguments are those of `list_data`."""
-    rows = dict(_rows(path, columns))
+    rows = _rows(path, columns)
     if not rows:
         raise InputError(f"{path} lists no images")
     _check_labels(path, {row["label"]: line for line, row in reversed(rows.items())})
-    test_splits = _apply_splits(list(rows.values()))
+    splits = _apply_splits(path, list(rows.values()), columns or {})
     finder, missing = ImageFinder(path.parent, images), []
     groups: dict[str, str] = {}
     found: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
@@ -75,8 +74,7 @@ def read_table(
         for domain, by_class in found.items()
     }
     domains, classes = label_by_name(listings, trains=trains)
-    domains = [replace(d, split="test") if d.name in test_splits else d for d in domains]
-    return [replace(domain, groups=groups) for domain in domains], classes
+    return [replace(d, groups=groups, split=splits.get(d.name, d.split)) for d in domains], classes
 
 
 def domains_of_test_rows(names: Sequence[str]) -> dict[int, int]:
@@ -89,16 +87,54 @@ def _folder_and_name(path: str) -> tuple[str, ...]:
     return path.rpartition(os.sep)  # it sorts like os.path.split, and is much quicker
 
 
-def _apply_splits(rows: Sequence[Row]) -> set[str]:
-    """Move the rows of a test split into domains of their own, and return those domains."""
-    roles = split_roles({row.get("split", "") for row in rows})
+def _apply_splits(path: Path, rows: Sequence[Row], columns: Mapping[str, str]) -> dict[str, str]:
+    """Move the test rows into domains of their own. Return the `split` of the domains."""
+    values = {row.get("split", "") for row in rows} - {""}
+    roles = split_roles(values)
+    if "test" in columns:
+        if wrong := sorted({*columns["test"].split("+")} - values):
+            raise InputError(f"{path}: {unknown('value of the split column', wrong[0], values)}")
+        for row in rows:
+            row["split"] = "test" if row["split"] in columns["test"].split("+") else "train"
+        roles = {"test": "test", "train": "train"}
     tested = [row for row in rows if roles.get(row.get("split", "")) == "test"]
     trained = {row.get("domain") for row in rows if roles.get(row.get("split", "")) != "test"}
-    for row in rows if roles and None in trained else ():
+    for row in rows if roles and "domain" not in rows[0] else ():
         row["domain"] = row["split"] or "train"
     for row in tested:
         row["domain"] += _TEST_ROWS if row["domain"] in trained else ""
-    return {row["domain"] for row in tested}
+    rest = {name: "rest" for name in trained if name and tested}
+    return rest | {row["domain"]: "test" for row in tested}
+
+
+def _split_column(path: Path, cells: Mapping[str, set[str]], columns: Mapping[str, str]) -> str:
+    """Return the heading of the splits, among columns with these cells. Refuse to guess."""
+    named = _folded(columns.get("split", ""))
+    if "split" in columns and (not named or "test" in columns):
+        return named
+    found = []
+    for heading, values in ({named: cells[named]} if named else cells).items():
+        words = {*words_in(heading).split()}
+        roles = split_roles(values) if 1 < len(values) <= _MOST_SPLITS else {}
+        is_known = heading in (named, *_SPLIT_HEADINGS)
+        hints = {"split", "partition", *(("train", "training", "test") if len(values) == 2 else ())}
+        is_numbered = is_known and all(re.fullmatch(r"-?[\d.]+", value) for value in values)
+        is_hinted = heading == named or is_numbered or words & hints
+        if "test" in roles.values() or (is_known and roles) or (is_hinted and len(values) > 1):
+            found.append((not (is_known and roles.keys() == values), heading, roles))
+    if not found and "test" not in columns:
+        return named
+    is_unclear, heading, roles = max(found, default=(True, "", {}), key=lambda f: bool(f[2]))
+    if len(found) == 1 and (not is_unclear or ("test" in columns and heading in _SPLIT_HEADINGS)):
+        return heading
+    tests = "+".join(sorted(value for value in roles if roles[value] == "test")) or "VALUE"
+    given = {"test": tests, **columns, "split": heading or "COLUMN"}
+    option = shlex.quote(",".join(f"{role}={given[role]}" for role in _ROLES if role in given))
+    about = [f"{h} ({', '.join(sorted(cells[h])[:5])})" for _, h, _ in found] or ["no column"]
+    raise InputError(
+        f"{path} may mark its test rows in {' or '.join(about)}. Name the column and its test "
+        f"value, as in --columns {option}, or pass split= with no name if there are none"
+    )
 
 
 def _check_labels(path: Path, lines: Mapping[str, int]) -> None:
@@ -118,8 +154,8 @@ def _headings(columns: Mapping[str, str]) -> dict[str, str]:
     """Return the heading of each role's column."""
     if wrong := [role for role in columns if role not in _ROLES]:
         raise InputError(f"columns: {unknown('role', wrong[0], _ROLES)}")
-    given = {role: _folded(name) for role, name in columns.items()}
-    headings = {role: role for role in _ROLES if role in _ROLES[:2] or role not in given.values()}
+    given = {role: _folded(name) for role, name in columns.items() if name and role != "test"}
+    headings = {r: r for r in _ROLES[:4] if r in _ROLES[:2] or r not in given.values()}
     headings |= given
     if list(headings.values()).count(headings["label"]) > 1:
         raise InputError(f"columns: {headings['label']} can't be the label and something else too")
@@ -136,10 +172,10 @@ def _cells(text: str, delimiter: str) -> tuple[Any, Iterator[list[str]]]:
     return reader, (cells for row in reader if any(cells := [cell.strip() for cell in row]))
 
 
-def _rows(path: Path, columns: Mapping[str, str] | None) -> Iterator[tuple[int, Row]]:
-    """Yield each row with its line number. `label=a+b+c` names one-hot columns."""
+def _rows(path: Path, columns: Mapping[str, str] | None) -> dict[int, Row]:
+    """Return each row by its line number. `label=a+b+c` names one-hot columns."""
     headings = _headings(columns or {})
-    needed = {role: headings[role] for role in (*_ROLES[:2], *(columns or ()))}
+    needed = {role: headings[role] for role in (*_ROLES[:2], *(columns or ())) if role in headings}
     text = re.sub(r"\A\"?sep=.\"?\n", "\n", read_text(path))  # Excel's hint
     for delimiter in _DELIMITERS:
         reader, rows = _cells(text, delimiter)
@@ -156,8 +192,9 @@ def _rows(path: Path, columns: Mapping[str, str] | None) -> Iterator[tuple[int, 
                 break
     else:
         _refuse_header(path, text, list(needed.values()), columns)
-    headings["split"] = next((h for h in _SPLIT_HEADINGS if h in {*header} - wanted), "split")
     places = {role: header.index(name) for role, name in headings.items() if name in header}
+    taken = {*one_hot, *(name for role, name in headings.items() if role != "split")}
+    others, found = {h: i for i, h in enumerate(header) if h not in taken}, {}
     composed, start = cache(partial(normalize, "NFC")), f"{path}, line "
     try:
         for cells in rows:
@@ -176,13 +213,19 @@ def _rows(path: Path, columns: Mapping[str, str] | None) -> Iterator[tuple[int, 
                 if len(marked) != 1 or not _is(1, cells[marked[0]]):
                     raise InputError(f"{where} should have a 1 in one class column, and else 0")
                 row["label"] = composed(titles[marked[0]])
-            for role in [role for role, cell in row.items() if cell in _MISSING]:
+            for role in [role for role, cell in row.items() if cell in MISSING]:
                 if role in _ROLES[:3]:
-                    raise InputError(f"{where} has no {headings[role]}")
+                    hint = row[role] and f": if {row[role]!r} is a real name, choose another"
+                    raise InputError(f"{where} has no {headings[role]}{hint}")
                 row[role] = ""
-            yield reader.line_num, row
+            found[reader.line_num] = row, cells
     except csv.Error as error:
         raise InputError(f"{path}, line {reader.line_num} has a stray quote: {error}") from error
+    values = {h: {cells[i] for _, cells in found.values()} - MISSING for h, i in others.items()}
+    if (place := others.get(_split_column(path, values, columns or {}) or "\n")) is not None:
+        for row, cells in found.values():
+            row["split"] = "" if cells[place] in MISSING else cells[place]
+    return {line: row for line, (row, _) in found.items()}
 
 
 def _is(bit: int, cell: str) -> bool:
@@ -209,7 +252,7 @@ def _refuse_header(
     elif len(bits) > 1 and len(table) > 1 and len(bits) < len(by_title):
         image = next(title for title in by_title if title not in bits)
         option = shlex.quote(f"path={(columns or {}).get('path', image)},label={'+'.join(bits)}")
-        advice = f"csvpt auto and evaluate read its one-hot columns with --columns {option}"
+        advice = f"csvpt auto, fit and evaluate read its one-hot columns with --columns {option}"
     elif columns is not None:
         advice = "name yours, as in --columns path=file,label=species"
     raise InputError(

@@ -10,7 +10,8 @@ from functools import cached_property
 import numpy as np
 
 from ..errors import InputError
-from .names import check_names, one_spelling, split_roles
+from .deep import Range
+from .names import check_labelled, check_names, one_spelling, split_roles
 from .splits import Indices
 
 Listing = Mapping[str, Sequence[str]]  # a domain's image files, by class
@@ -30,9 +31,10 @@ class Domain:
     paths: Sequence[str]
     labels: Indices
     as_domainbed: bool = False  # its files are decoded as DomainBed does, not as a person sees them
-    bit_depth: int | None = None
+    value_range: Range = None  # of its deep images
     groups: Mapping[str, str] = field(default_factory=dict)  # by path; a group stays in one split
-    split: str | None = None  # "train", "valid" or "test", if this is a dataset's own split
+    # "train", "valid" or "test" for a dataset's own split, or "rest" for a domain beside test rows
+    split: str | None = None
     # The cache keeps the files' digests here once it has them. A changed copy starts without.
     known_digests: list[bytes] = field(default_factory=list, init=False, repr=False, compare=False)
 
@@ -50,7 +52,7 @@ class Domain:
                 stat = os.lstat(path)  # a broken link
             content.update(b"%b\0%d\0" % (os.fsencode(path.removeprefix(self.root)), stat.st_size))
             times.update(b"%d %d " % (stat.st_mtime_ns, stat.st_ctime_ns))
-        times.update(content.digest() + bytes([self.as_domainbed, self.bit_depth or 0]))
+        times.update(content.digest())
         return Signature(content.hexdigest(), times.hexdigest())
 
     @property
@@ -58,6 +60,15 @@ class Domain:
         """A short key for the domain's location, which stays the same when its files change."""
         where = os.path.realpath(self.root), self.name, self.as_domainbed
         return hashlib.sha256(ascii(where).encode()).hexdigest()[:16]
+
+    @property
+    def reading(self) -> tuple[bool, Range]:
+        """How its files are turned into pixels, as `open_image` takes it."""
+        return self.as_domainbed, self.value_range and tuple(map(float, self.value_range))
+
+    def key(self, digest: bytes, *more: object) -> bytes:
+        """Return the key under which the cache holds what is computed from a file."""
+        return hashlib.sha256(digest + ascii((self.reading, more)).encode()).digest()
 
     def lacking(self, classes: Sequence[str]) -> list[str]:
         """Return the classes that have no image here."""
@@ -117,6 +128,7 @@ def label_by_name(
     check_names("domains", [found.keys()])
     check_names("classes", [{*own, *empty_classes} for own in held.values()] or [empty_classes])
     classes, roles = sorted(set(empty_classes).union(*held.values())), split_roles(found)
+    check_labelled(classes if trains else ())
     if trains and len(classes) < 2:
         raise InputError(f"there is only the class {classes[0]!r}, and a classifier needs two")
     for name, own in held.items() if trains else ():

@@ -3,12 +3,10 @@
 A batch depends on its request alone, so a run can resume from any step.
 """
 
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Protocol, TypeVar, cast
+from functools import cached_property, partial
+from typing import Any, Protocol, cast
 
 import numpy as np
 import torch
@@ -18,14 +16,12 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
 from ..config import AUGMENTATIONS, EVAL_BATCH_SIZE
 from ..hardware import usable_cores
 from . import augment
-from .cache import ImageCache, read_cached
 from .domains import Domain, digest, sizes_of
-from .images import decode, normalise, to_floats
+from .images import Plane, large_plane, normalise, to_floats
+from .pixels import Pixels, prefetched
 from .splits import Indices
 
 Batch = tuple[Tensor, Tensor]
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -41,21 +37,6 @@ def in_batches(indices: Indices, size: int = EVAL_BATCH_SIZE) -> list[Indices]:
 
 def plain_requests(domain: int, images: Indices, size: int = EVAL_BATCH_SIZE) -> list[BatchRequest]:
     return [BatchRequest([(domain, part)], False, (0,)) for part in in_batches(images, size)]
-
-
-def prefetched(
-    function: Callable[[Item], Result], items: Iterable[Item], most_threads: int = 16
-) -> Iterator[Result]:
-    """Yield `function(item)` for each item in order, computed a few items ahead by threads."""
-    threads = min(usable_cores(), most_threads)
-    with ThreadPoolExecutor(threads) as pool:
-        ahead: deque[Future[Result]] = deque()
-        for item in items:
-            ahead.append(pool.submit(function, item))
-            if len(ahead) > threads:
-                yield ahead.popleft().result()
-        while ahead:
-            yield ahead.popleft().result()
 
 
 class Feed(Protocol):
@@ -79,39 +60,38 @@ class ImageFeed:
         augmentations: Sequence[str] = AUGMENTATIONS,
         *,
         cached: bool = True,
+        augments: bool = True,
     ) -> None:
         self._augmentations = augmentations
         self.domains, self.size, self.device = domains, size, device
         self.sizes = sizes_of(domains)
         self.digest = digest(domains)
-        self._cache = ImageCache.from_environment()
-        self._cached: Sequence[Path | None] = () if cached else [None] * len(domains)
+        self._planes, self._fills = [Plane(size), large_plane(size)][: 1 + augments], cached
 
     def labels(self, domain: int) -> Indices:
         return self.domains[domain].labels
 
     def batches(self, requests: Iterable[BatchRequest]) -> Iterator[Batch]:
-        # The cache is filled only now, because a job on stored features needs no pixels.
-        self._cached = self._cached or self._cache.fill(self.domains, self.size)
-        yield from map(self._finish, prefetched(self._gather, requests))
+        yield from map(self._finish, prefetched(partial(self._gather, self._pixels), requests))
 
-    def _gather(self, request: BatchRequest) -> list[Tensor]:
-        fields = ("large", "extent") if request.augmented else ("plain",)
-        parts = [self._read(domain, indices, fields) for domain, indices in request.parts]
-        pixels, *extents = (np.concatenate(field) for field in zip(*parts, strict=True))
+    @cached_property
+    def _pixels(self) -> Pixels:
+        """The cache is filled only now, because a job on stored features needs no pixels."""
+        pixels = Pixels(self.domains, self._planes)
+        for domain in self.domains if self._fills else ():
+            pixels.fill(domain, self._planes)
+        return pixels
+
+    def _gather(self, source: Pixels, request: BatchRequest) -> list[Tensor]:
+        plane = self._planes[request.augmented]
+        rows = [source.read(self.domains[d], images, plane) for d, images in request.parts]
+        pixels, extents = (np.concatenate([r[f] for r in rows]) for f in ("pixels", "extent"))
         labels = np.concatenate([self.labels(domain)[indices] for domain, indices in request.parts])
         tensors = [torch.from_numpy(pixels), torch.from_numpy(labels)]
         if request.augmented:
             random = np.random.default_rng(request.seed)
-            tensors += augment.draw(random, extents[0], self._augmentations)
+            tensors += augment.draw(random, extents, self._augmentations)
         return [tensor.pin_memory() for tensor in tensors] if self._pins else tensors
-
-    def _read(self, domain: int, indices: Indices, fields: Sequence[str]) -> list[Any]:
-        files, path = self.domains[domain], self._cached[domain]
-        if path and (cached := read_cached(path, files, self.size, indices, fields)):
-            return cached
-        rows = [decode(files.paths[i], self.size, files, fields) for i in indices]
-        return [np.stack([row[field] for row in rows]) for field in fields]
 
     def _finish(self, tensors: list[Tensor]) -> Batch:
         pixels, labels, *draws = (t.to(self.device, non_blocking=self._pins) for t in tensors)

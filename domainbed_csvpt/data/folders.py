@@ -10,6 +10,7 @@ from unicodedata import normalize
 
 import numpy as np
 
+from ..config import unknown
 from ..errors import InputError
 from .domains import NO_DOMAIN, Domain, Listing, label_by_name
 from .layouts import (
@@ -28,7 +29,7 @@ from .listing import (
     subfolders,
     walk,
 )
-from .names import find_name, split_roles
+from .names import match_classes, split_roles
 
 _LAYOUT = "DATA/<domain>/<class>/<images>"
 _FOLDERS_TO_SURVEY = 5000
@@ -94,10 +95,11 @@ def read_client_folder(folder: Path, classes: Sequence[str]) -> Domain:
     if not folder.is_dir():
         raise InputError(f"there is no folder {folder}")
     paths: list[list[str]] = [[] for _ in classes]
-    labels_by_name = {name: label for label, name in enumerate(classes)}
-    for name, images in _read_classes(folder, False).items():
-        label = labels_by_name.get(name)
-        paths[find_name("class folder", name, classes) if label is None else label] += images
+    new, numbers = match_classes([*(listing := _read_classes(folder, False))], classes)
+    if new:
+        raise InputError(unknown("class folder", new[0], classes))
+    for label, images in zip(numbers, listing.values(), strict=True):
+        paths[label] += images
     labels = np.repeat(range(len(classes)), list(map(len, paths)))
     return Domain(folder.name, str(folder), [path for own in paths for path in own], labels)
 

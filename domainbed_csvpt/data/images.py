@@ -1,53 +1,41 @@
-"""Turns image files into the pixels that training and evaluation read."""
+"""Turns images into the pixels that training, evaluation and the search for copies read."""
 
 import math
-from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
 from ..config import IMAGENET_MEAN, IMAGENET_STD
 from .augment import CROP_AREA
-from .decoding import open_image
-from .domains import Domain
+from .deep import LEVELS
 
 
-def row_type(size: int) -> np.dtype:
-    """Return the NumPy type of one decoded image.
+class Plane(NamedTuple):
+    """An image, resized to a square with no crop. DomainBed evaluates with the bilinear filter."""
 
-    `plain` is what evaluation sees. `large` is what random crops are cut from: large enough
-    that the smallest square crop is not magnified. `extent` is the file's width and height.
-    The cache fills `checksums`, with one for each of those three.
-    """
-    large = math.ceil(size / math.sqrt(CROP_AREA[0]))
-    planes = [("plain", "u1", (size, size, 3)), ("large", "u1", (large, large, 3))]
-    return np.dtype([*planes, ("extent", "<i4", 2), ("checksums", "<u4", 3)])
+    side: int
+    filter: int = Image.Resampling.BILINEAR.value
+
+    @property
+    def row(self) -> np.dtype:
+        """The pixels, the file's width and height, and its `LEVELS`, or zeros if it has 8 bits."""
+        shape = self.side, self.side, 3
+        return np.dtype([("pixels", "u1", shape), ("extent", "<i4", 2), ("levels", "<f4", 3)])
+
+    def of(self, image: Image.Image) -> Any:
+        pixels = np.asarray(image.resize((self.side, self.side), self.filter)) if self.side else 0
+        return np.array((pixels, image.size, image.info.get(LEVELS) or 0), self.row)
 
 
-def plain_pixels(image: Image.Image, size: int) -> NDArray[np.uint8]:
-    """Resize to a square with the bilinear filter and no crop, as DomainBed evaluates."""
-    return np.asarray(image.resize((size, size), Image.Resampling.BILINEAR))
+FACTS, THUMBNAIL = Plane(0), Plane(48)
 
 
-def decode(
-    path: str,
-    size: int,
-    domain: Domain,
-    planes: Sequence[str] = ("plain", "large"),
-    content: bytes | None = None,
-) -> NDArray[np.void]:
-    """Return an image as a `row_type`. `content` is the file's bytes, if they are read already."""
-    image = open_image(path, domain.as_domainbed, domain.bit_depth, content=content)
-    row = np.zeros((), row_type(size))
-    if "plain" in planes:
-        row["plain"] = plain_pixels(image, size)
-    if "large" in planes:
-        row["large"] = image.resize(row["large"].shape[:2], Image.Resampling.LANCZOS)
-    row["extent"] = image.size
-    return row
+def large_plane(size: int) -> Plane:
+    """Return what random crops are cut from. The smallest square crop is not magnified."""
+    return Plane(math.ceil(size / math.sqrt(CROP_AREA[0])), Image.Resampling.LANCZOS.value)
 
 
 def to_floats(pixels: Tensor) -> Tensor:

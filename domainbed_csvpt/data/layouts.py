@@ -13,7 +13,7 @@ from .names import split_roles, words_in
 
 _IMAGES = "images?|imgs?|jpegimages|inputs?|originals?|raw|scans|frames|photos|pics|pictures"
 _MASKS = "masks?|labels|annotations?|gt|ground ?truths?|segmentations?|segs?|trimaps"
-_PARTS = "part|batch|fold|chunk|shard"
+_PARTS = "split|subset|partition|batch|fold|chunk|shard"
 _MASK_FILE = re.compile(r"[_-](mask|gt|seg|segmentation)\.\w+$", re.IGNORECASE)
 
 
@@ -26,11 +26,13 @@ def check_class_folders(data: Path, names: Collection[str]) -> None:
     """Raise if these folders are splits, masks, or the parts of an archive with a label file."""
     check_no_masks(data, names)
     roles, words = split_roles(names), {words_in(name) for name in names}
-    are_parts = len(words) == 1 and re.search(rf"\b({_IMAGES}|{_PARTS})$", min(words))
-    if (are_parts and label_file_advice(data)) or len(set(roles.values())) > 1:
+    # Without a label file, `part_1` and `part_2` may be a factory's parts.
+    kinds = f"{_PARTS}|{_IMAGES}|part" if len(words) == 1 and label_file_advice(data) else _PARTS
+    are_parts = len(words) == 1 and re.search(rf"\b({kinds})$", min(words))
+    if are_parts or len(set(roles.values())) > 1:
         raise InputError(
             f"the folders {', '.join(sorted(roles or names)[:3])} in {data} are not classes: put "
-            f"each image in a folder named for its class{label_file_advice(data)}"
+            f"each image directly in a folder named for its class{label_file_advice(data)}"
         )
 
 
@@ -38,6 +40,7 @@ def check_no_masks(data: Path, names: Collection[str]) -> None:
     """Raise if these folders are images and their masks."""
     masks = [name for name in names if re.search(rf"\b({_MASKS})\b", words_in(name))]
     images = [n for n in names if n not in masks and re.search(rf"\b({_IMAGES})$", words_in(n))]
+    images += [name for name in split_roles(names) if name not in (*masks, *images)]
     if images and masks and 2 * len(images + masks) > len(names):
         raise InputError(
             f"{data} has folders of images ({min(images)}) beside folders of masks ({min(masks)}): "

@@ -10,8 +10,21 @@ from ..files import refuse_link_loop
 MAX_DEPTH = 64
 
 STOCK_EXTENSIONS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
-# JPEG XL, and HEIC without its extra, can't be read. They are listed so that the user is told.
-EXTENSIONS = (*STOCK_EXTENSIONS, ".jpe", ".jfif", ".gif", ".avif", ".jp2", ".heic", ".heif", ".jxl")
+EXTENSIONS: tuple[str, ...] = (*STOCK_EXTENSIONS, ".jpe", ".jfif", ".gif", ".avif", ".jp2", ".heic")
+# Most of these can't be read. They are listed so that the user is told.
+EXTENSIONS += (
+    ".heif",
+    ".jxl",
+    ".dcm",
+    ".dicom",
+    ".ima",
+    ".nii",
+    ".nii.gz",
+    ".nrrd",
+    ".mha",
+    ".exr",
+)
+_RAW = (".dng", ".nef", ".cr2", ".cr3", ".arw", ".raf", ".orf", ".rw2")  # cameras save a JPEG too
 
 _IGNORED = {"__macosx", "__pycache__", "@eadir", "#recycle", "$recycle.bin", "lost+found"}
 _IGNORED |= {"system volume information", "thumbs.db", "desktop.ini", "icon\r"}
@@ -56,7 +69,18 @@ def images_in(folder: Path) -> Iterator[str]:
 
 def _images(folder: Path, names: Sequence[str], extensions: tuple[str, ...]) -> Iterator[str]:
     start = os.path.join(folder, "")
-    return (start + name for name in names if name.lower().endswith(extensions))
+    stems = {name.rpartition(".")[0] for name in names if name.lower().endswith(extensions)}
+
+    def is_other_image(name: str) -> bool:
+        stem, dot, suffix = name.rpartition(".")
+        if (dot and not suffix.isdigit()) or not os.path.isfile(start + name):
+            return name.lower().endswith(_RAW) and stem not in stems
+        with open(start + name, "rb") as file:  # DICOM files often have no suffix
+            return file.read(132)[128:] == b"DICM"
+
+    for name in names:
+        if name.lower().endswith(extensions) or (extensions == EXTENSIONS and is_other_image(name)):
+            yield start + name
 
 
 def walk(folder: Path, above: tuple[str, ...] = ()) -> Iterator[tuple[Path, list[str]]]:

@@ -17,6 +17,9 @@ _SPLIT_WORDS = {
     "valid": "val|valid|validation|validate|validating|dev",
     "test": "test|testing|tst|eval|evaluation|holdout",
 }
+# What pandas, R and spreadsheets write for an empty cell.
+MISSING = {"", "nan", "NaN", "null", "NULL", "NA", "N/A", "n/a", "#N/A", "<NA>", "None", r"\N"}
+_NO_LABEL = "(un ?|not )(labell?ed|sorted|classified|annotated)( images| data)?|no label|to label"
 _SPLIT_SUFFIX = " ?(set|split|data|dataset|images?|imgs?)?"
 
 
@@ -71,6 +74,31 @@ def find_name(kind: str, name: str, names: Sequence[str]) -> int:
     if normalize("NFC", name) not in composed:
         raise InputError(unknown(kind, name, names))
     return composed.index(normalize("NFC", name))
+
+
+def match_classes(names: Sequence[str], known: Sequence[str]) -> tuple[list[str], list[int]]:
+    """Return the names that a model lacks, and each name's number if those follow its own.
+
+    A name that only looks like one of the model's is refused.
+    """
+    numbers = {normalize("NFC", name): i for i, name in enumerate(known)}
+    new = [name for name in names if normalize("NFC", name) not in numbers]
+    spellings = {_without_accents_and_spaces(name): name for name in known}
+    for name in new:
+        if own := spellings.get(_without_accents_and_spaces(name)):
+            raise InputError(f"the model spells {name!r} as {own!r}: rename it")
+        numbers[normalize("NFC", name)] = len(numbers)
+    return new, [numbers[normalize("NFC", name)] for name in names]
+
+
+def check_labelled(classes: Collection[str]) -> None:
+    """Refuse a class whose name says that its images have no label."""
+    for name in classes:
+        if name in MISSING or re.fullmatch(_NO_LABEL, words_in(name)):
+            raise InputError(
+                f"{name!r} stands for images that have no label: take them out of the data or, "
+                "if it is a real class, give it another name"
+            )
 
 
 def _appearance(name: str) -> str:

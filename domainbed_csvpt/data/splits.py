@@ -1,4 +1,4 @@
-"""Splits each domain into `in` and `out`, with exactly the indices that DomainBed draws."""
+"""Splits each domain into `in` and `out`: exactly as DomainBed does, or by class and group."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -36,6 +36,26 @@ def split_domain(
     return Split(inner, outer, unlabeled)
 
 
+def fifths(labels: Indices, domains: Indices, groups: Indices | None, seed: int = 0) -> Indices:
+    """Deal whole groups out to five folds, evenly over each domain and class."""
+    groups = np.arange(len(labels)) if groups is None else groups
+    _, firsts, members = np.unique(groups, return_index=True, return_inverse=True)
+    luck = np.random.default_rng(seed).random(len(firsts))
+    return np.lexsort((luck, labels[firsts], domains[firsts])).argsort()[members] % 5
+
+
+def held_out(labels: Indices, domains: Indices, groups: Indices, seed: int) -> NDArray[np.bool_]:
+    """Return a fold to validate on. Every class and domain keeps images to train on.
+
+    It is empty where so few images would choose a checkpoint by luck.
+    """
+    held = fifths(labels, domains, groups, seed) == 4
+    for kinds in (labels, domains):
+        for kind in np.setdiff1d(kinds, kinds[~held]):
+            held &= groups != groups[kinds == kind][0]
+    return held & (held.sum() >= 5 and len(np.unique(labels[held])) > 1)
+
+
 def check_test_domains(test_envs: Sequence[int], n_domains: int) -> None:
     if wrong := [i for i in test_envs if not 0 <= i < n_domains]:
         raise InputError(f"test_envs has {wrong}, but the domains are 0 to {n_domains - 1}")
@@ -54,11 +74,16 @@ def check_splits(
             raise InputError(
                 f"domain {name} has {size} images, too few to hold out {holdout:.0%} of them"
             )
-        if i not in test_envs and size - held < batch_size:
-            raise InputError(
-                f"batch_size {batch_size} is more than the {size - held} training images of "
-                f"domain {name}: set batch_size to {size - held} or less"
-            )
+        if i not in test_envs:
+            check_batch_size(name, size - held, batch_size)
+
+
+def check_batch_size(name: str, count: int, batch_size: int, kind: str = "training") -> None:
+    if count < batch_size:
+        raise InputError(
+            f"batch_size {batch_size} is more than the {count} {kind} images of domain {name}: "
+            f"set batch_size to {count} or less"
+        )
 
 
 def check_unlabeled(
@@ -78,8 +103,5 @@ def check_unlabeled(
     if adapts and not any(counts.values()):
         raise InputError("domain adaptation has no unlabeled images: set uda_holdout_fraction")
     for name, count in counts.items():
-        if 0 < count < batch_size:
-            raise InputError(
-                f"batch_size {batch_size} is more than the {count} unlabeled images of domain "
-                f"{name}: set batch_size to {count} or less, or raise uda_holdout_fraction"
-            )
+        if count:
+            check_batch_size(name, count, batch_size, "unlabeled")

@@ -1,4 +1,4 @@
-"""Stores what a frozen model computes from images, by the images' content, in the cache."""
+"""Stores decoded images, and what a frozen model computes from them, by their content."""
 
 import hashlib
 import os
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from .cache import ROWS_PREFIX, ImageCache
 from .domains import Domain
 
-_VERSION = 2  # changes with the layout, and with what `decode` or the encoder gives
+_VERSION = 3  # changes with the layout, and with what decoding or the encoder gives
 _KEY, _HEADER = 32, 36  # bytes: the key, and the key with the row's checksum
 
 Rows = NDArray[Any]
@@ -27,14 +27,16 @@ class RowStore:
     their domain, so that the cache can evict one dataset and keep another. No file stays open.
     """
 
-    def __init__(self, cache: ImageCache, function: str, row: np.dtype) -> None:
+    def __init__(
+        self, cache: ImageCache, function: str, row: np.dtype, prefix: str = ROWS_PREFIX
+    ) -> None:
         """`function` describes all that a row depends on, apart from its key."""
         self.cache, self.row, self.entry_size = cache, row, _HEADER + row.itemsize
         name = hashlib.sha256(ascii((_VERSION, function, row)).encode()).hexdigest()[:32]
-        self._prefix = f"{ROWS_PREFIX}{name}-"
+        self._prefix = f"{prefix}{name}-"
         self._index: dict[bytes, tuple[Path, int]] = {}
         self._indexed_bytes: dict[Path, int] = {}
-        self._in_use: set[Path] = set()
+        self.in_use: set[Path] = set()  # files that it does not evict
         self.is_full = not cache.limit
         self.keeps_overflow = False  # whether rows that don't fit are held in memory
         self._overflow: dict[bytes, Rows] = {}
@@ -54,8 +56,8 @@ class RowStore:
 
     def protect(self, keys: Iterable[bytes]) -> None:
         """Do not evict the files that hold these keys to make room for this store's other rows."""
-        for path in {self._index[key][0] for key in keys if key in self._index} - self._in_use:
-            self._in_use.add(path)
+        for path in {self._index[key][0] for key in keys if key in self._index} - self.in_use:
+            self.in_use.add(path)
             with suppress(OSError):  # the time of last use orders eviction
                 os.utime(path)
 
@@ -74,7 +76,7 @@ class RowStore:
 
     def write(self, domain: Domain, rows: Mapping[bytes, Rows]) -> None:
         """Store the rows if there is room for them. Otherwise set `is_full`."""
-        self.is_full = self.is_full or not self._append(domain, rows)
+        self.is_full = self.is_full or bool(rows and not self._append(domain, rows))
         if self.is_full and self.keeps_overflow:
             self._overflow.update(rows)
 
@@ -82,9 +84,9 @@ class RowStore:
         path = self.cache.folder / f"{self._prefix}{domain.place}"
         # A damaged row is replaced in its own file, where the later entry wins.
         path = next((self._index[key][0] for key in rows if key in self._index), path)
-        self._in_use.add(path)
+        self.in_use.add(path)
         with self.cache.locked(".csvpt-rows.lock"):
-            if not self.cache.make_room(len(rows) * self.entry_size, set(self._in_use)):
+            if not self.cache.make_room(len(rows) * self.entry_size, set(self.in_use)):
                 return False
             path.touch()
             with path.open("r+b") as file:
@@ -92,7 +94,6 @@ class RowStore:
                 for key, row in rows.items():
                     offset = file.tell()
                     file.write(_header(key, row.data) + row.tobytes())
-                    file.flush()
                     self._index[key] = path, offset
         return True
 

@@ -63,7 +63,7 @@ def measure(data: Path, settings: Settings, dataset: str | None = None) -> Dista
     if len(domains) < 2:
         raise InputError(f"{data} has only the domain {domains[0].name}, and a distance takes two")
     backbone = load_backbone(settings.backbone, settings.image_size)
-    domains, notes = readable(domains, classes, settings)
+    domains, notes = readable(domains, classes, settings, sources=range(len(domains)))
     features = embed(backbone, domains, settings=settings).x.split([*sizes_of(domains).values()])
     matrices = between(features, [domain.labels for domain in domains])
     about = dataset or data.resolve().name, settings.backbone, backbone.image_size

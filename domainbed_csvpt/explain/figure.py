@@ -11,7 +11,7 @@ from PIL import Image
 from torch import Tensor
 
 from ..backbones import Backbone
-from ..data.images import normalise, plain_pixels, to_floats
+from ..data.images import Plane, normalise, to_floats
 from ..display import visible
 from ..model.classifier import Classifier
 from ..plots import new_figure, render
@@ -45,7 +45,7 @@ def columns_for(
     columns = []
     for title, model in models:
         backbone: Backbone = model._backbone
-        pixels = np.stack([plain_pixels(image, model.image_size) for image in images])
+        pixels = np.stack([Plane(model.image_size).of(image)["pixels"] for image in images])
         batch = normalise(to_floats(torch.from_numpy(pixels)))
         if (key := (backbone.fingerprint, backbone.image_size)) not in pretrained:
             attention = [attention_of(backbone, None, x) for x in batch]
@@ -70,7 +70,7 @@ def draw(images: Sequence[Image.Image], columns: Sequence[Column], suffix: str) 
         top, *bottom = figure.subfigures(len(heights), 1, height_ratios=heights, squeeze=False).flat
         grid = top.subplots(len(images), 1 + len(columns), squeeze=False)
         for number, (image, line) in enumerate(zip(images, grid, strict=True)):
-            pixels = plain_pixels(image, _SHOWN_SIZE)
+            pixels = Plane(_SHOWN_SIZE).of(image)["pixels"]
             line[0].imshow(pixels)
             for column, axes in zip(columns, line[1:], strict=True):
                 _draw_rollout(axes, pixels, column.attention[number].rollout())

@@ -11,11 +11,18 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..model.heads import Head
-from .checking import has_drifted, matching_temperature
-from .heads import UNIT_SPREAD_TEMPERATURE, fit_text_lda, shrunk, spread, text_weight
+from .familiar import cells_of, mixture
+from .heads import (
+    UNIT_SPREAD_TEMPERATURE,
+    fit_text_lda,
+    shrunk,
+    spread,
+    text_weight,
+    top1_temperature,
+)
 from .sampling import balanced_weights, even_order, held_out_masks, occurrences, splits
 from .sets import FeatureSet
-from .statistics import SAMPLE_SIZE, SITE, Statistics
+from .statistics import Sources
 
 UNLABELLED = -1  # in place of a label
 SITE_SHARES = (0.5, 1.0)  # of the site's discriminant in the new head. The rest is the old head.
@@ -31,7 +38,6 @@ _TRIALS_WORTH = 50  # the trials on source domains count as this many labelled i
 class Adaptation(NamedTuple):
     head: Head | None  # None where no gain is expected
     site_share: float
-    expected_gain: float | None  # in balanced accuracy. None where it could not be tried.
 
 
 @dataclass(frozen=True)
@@ -39,7 +45,7 @@ class _Start:
     """A head and the statistics of its training images. Classes after the head's are new."""
 
     head: Head
-    statistics: Statistics
+    statistics: Sources
 
     def adapted(self, site: FeatureSet, share: float) -> Head:
         """Return the head for the site, whose labels are `UNLABELLED` where they are not known."""
@@ -50,7 +56,7 @@ class _Start:
         has_mean = is_source | (y[is_labelled].bincount(minlength=n_classes) > 0)
         shares = torch.where(in_head, share * has_mean, 1.0)[:, None]
         prior = width * shrunk(statistics.covariance, statistics.counts)
-        prior_counts, sample = _PRIOR_IMAGES * is_source, statistics.sources.x
+        prior_counts, sample = _PRIOR_IMAGES * is_source, statistics.sample.x
         weights = torch.where(is_labelled, 1 if is_labelled.all() else _LABEL_WEIGHT, 1.0)[:, None]
         centre = (weights * x).sum(0) / weights.sum()
         centred = x - centre
@@ -90,7 +96,7 @@ class _Start:
 
         A text head often favours some classes, and the iterations would amplify that.
         """
-        sample, head = self.statistics.sources, self.head
+        sample, head = self.statistics.sample, self.head
         scale = spread(head(sample.x)) * head.temperature
         logits = F.linear(sample.x, head.weight, head.bias) / scale / UNIT_SPREAD_TEMPERATURE
         weights = torch.from_numpy(balanced_weights(sample.y.numpy())).float()
@@ -108,14 +114,14 @@ class _Trial(NamedTuple):
 
 
 @torch.no_grad()
-def adapt(head: Head, statistics: Statistics, site: FeatureSet) -> Adaptation:
+def adapt(head: Head, statistics: Sources, site: FeatureSet) -> Adaptation:
     """Adapt `head` as far as pays on source domains left out in turn, and on the site's labels.
 
     `statistics` may have classes after the head's, which the site's labels then introduce.
     """
     start, is_labelled = _Start(head, statistics), site.y.numpy() != UNLABELLED
     adds_classes = len(statistics.means) > head.out_features
-    drifted = has_drifted(statistics.sample, site)
+    drifted = _has_drifted(statistics.sample, site)
     on_sources = list(_source_trials(start, site)) if drifted else []
     on_site = [
         _trial(start, site[~np.isin(np.arange(len(site)), held)], site[held])
@@ -135,30 +141,24 @@ def adapt(head: Head, statistics: Statistics, site: FeatureSet) -> Adaptation:
         # Trials that every head gets wholly right tell nothing.
         gain = float(after[best] - before) if before < 1 or after[best] < 1 else None
     if not adds_classes and (not drifted if gain is None else gain <= 0):
-        return Adaptation(None, 0.0, gain)
+        return Adaptation(None, 0.0)
     adapted = start.adapted(site, SITE_SHARES[best])
     for trial in _pooled(on_sources + on_site):
-        temperature = matching_temperature(trial.logits[1 + best], trial.labels)
+        temperature = top1_temperature(trial.logits[1 + best], trial.labels)
         adapted = adapted.with_temperature(temperature * UNIT_SPREAD_TEMPERATURE)
-    return Adaptation(adapted, SITE_SHARES[best], gain)
+    return Adaptation(adapted, SITE_SHARES[best])
 
 
-def with_classes(statistics: Statistics, n_classes: int) -> Statistics:
+def with_classes(statistics: Sources, n_classes: int) -> Sources:
     """Return the statistics with further classes, which have no training images and no text."""
     extra = n_classes - len(statistics.means)
     means, counts = F.pad(statistics.means, (0, 0, 0, extra)), F.pad(statistics.counts, (0, extra))
     return replace(statistics, means=means, counts=counts, text=None if extra else statistics.text)
 
 
-def with_site(statistics: Statistics, site: FeatureSet, predicted: Tensor) -> Statistics:
-    """Return the statistics with a sample of the site, which is then familiar to the model."""
-    labels = torch.where(site.y == UNLABELLED, predicted, site.y).numpy()
-    x, sources = site.unit.half().float(), statistics.sources
-    assert sources.groups is not None
-    copies = x.unique(dim=0, return_inverse=True)[1].numpy() + sources.groups.max() + 1
-    sample = FeatureSet(x, labels, np.full(len(site), SITE), copies)
-    chosen = np.random.default_rng(0).permutation(len(site))[:SAMPLE_SIZE]
-    return replace(statistics, sample=sources + sample[chosen])
+def _has_drifted(known: FeatureSet, site: FeatureSet) -> bool:
+    cells = torch.from_numpy(cells_of(known.y.numpy(), known.domains))
+    return mixture(known.unit, torch.ones(len(known)), cells, site.unit)[1]
 
 
 def _source_trials(start: _Start, site: FeatureSet) -> Iterator[_Trial]:
@@ -166,7 +166,7 @@ def _source_trials(start: _Start, site: FeatureSet) -> Iterator[_Trial]:
 
     TextLDA stands in for the old head, which can't be trained again without that domain.
     """
-    sources, text = start.statistics.sources, start.statistics.text
+    sources, text = start.statistics.sample, start.statistics.text
     n_classes, is_labelled = start.head.out_features, site.y != UNLABELLED
     weight = text_weight(sources, n_classes, text)
     predicted = start.adapted(site, SITE_SHARES[0])(site.x).argmax(1)
@@ -175,7 +175,7 @@ def _source_trials(start: _Start, site: FeatureSet) -> Iterator[_Trial]:
         for labels in (site.y[is_labelled], predicted[~is_labelled])
     )
     for rest, held in splits(sources) if len(np.unique(sources.domains)) > 1 else ():
-        if not has_drifted(rest, held):
+        if not _has_drifted(rest, held):
             continue
         held = held[even_order(held.y.numpy(), held.domains)]
         y = held.y.numpy()
@@ -190,7 +190,7 @@ def _source_trials(start: _Start, site: FeatureSet) -> Iterator[_Trial]:
         given = given[keeps_label | (scored & unlabelled.any())]
         if len(given) > 1 and scored.any():
             head = fit_text_lda(rest, n_classes, text, weight)
-            own = Statistics.of(rest, len(start.statistics.means))
+            own = Sources.of(rest, len(start.statistics.means))
             yield _trial(_Start(head, own), given, held[scored])
 
 

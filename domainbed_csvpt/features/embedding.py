@@ -2,12 +2,10 @@
 
 import hashlib
 import math
-import os
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,19 +15,21 @@ from torch import Tensor
 from ..backbones import Backbone
 from ..config import EVAL_BATCH_SIZE, Settings
 from ..data.cache import ImageCache
+from ..data.decoding import read_file
 from ..data.domains import Domain
-from ..data.feeds import prefetched
-from ..data.images import decode, normalise, to_floats
+from ..data.images import Plane, large_plane, normalise, to_floats
+from ..data.pixels import Pixels, prefetched
 from ..data.splits import Indices
 from ..data.store import Rows, RowStore
 from ..display import progress_bar
-from ..errors import InputError, RunError
+from ..errors import RunError
 from ..hardware import default_device, resolve_precision, within_memory
 from ..model.classifier import Classifier, TunedClassifier
 from ..model.encoder import Encoder
 from .sets import FeatureSet
 
 _CPU_BATCH_SIZE = 8  # its activations stay in the processor's cache
+_blanks: dict[str, Tensor] = {}  # by feature function, because `auto` fits many heads for one
 
 
 class Item(NamedTuple):
@@ -76,7 +76,12 @@ class Embedder:
         self.batch_size = _CPU_BATCH_SIZE if self.device.type == "cpu" else EVAL_BATCH_SIZE
         self.function = f"{source.function_digest} {precision} {settings.reference}{function}"
         self.store = RowStore(cache, self.function, np.dtype(("<f4", (source.n_features,))))
+        self._planes = Plane(source.image_size), large_plane(source.image_size)
         self.computed = 0  # how many images were not found in the store
+
+    @cached_property
+    def _files(self) -> Pixels:
+        return Pixels([], self._planes)
 
     @cached_property
     def encoder(self) -> Encoder:
@@ -98,6 +103,7 @@ class Embedder:
         items = [Item(domains[number], image) for number, image in places]
         parts: list[Rows] = []
         self.store.refresh()
+        self._files.refresh()
         with progress_bar(desc="Reading", total=len(items), unit="image") as bar:
             for rows in self.batches(items):
                 parts += rows
@@ -121,24 +127,19 @@ class Embedder:
 
     def key(self, item: Item) -> bytes:
         """Return the key of a row: the file's content, and how the file is turned into pixels."""
-        view = (item.view, *self._augmentations) if item.view else ()
-        facts = item.domain.as_domainbed, item.domain.bit_depth, view
-        return hashlib.sha256(item.digest + ascii(facts).encode()).digest()
+        return item.domain.key(item.digest, item.view and (item.view, *self._augmentations))
 
     def fetch(self, item: Item) -> Fetched:
-        """Read the item's row from the store, or else decode its file. Threads may call it."""
+        """Read the item's row from the store, or else its pixels. Threads may call it."""
         if item.digest and (row := self.store.read(self.key(item))) is not None:
             return Fetched(item, row)
         # The bytes are read once, so that a row's key is that of what was decoded.
-        path, plane = item.domain.paths[item.image], "large" if item.view else "plain"
-        if not os.path.isfile(path):
-            raise InputError(f"can't read the image {path} (it is missing, or no regular file)")
-        content = Path(path).read_bytes()
+        content = read_file(item.domain.paths[item.image])
         item = item._replace(digest=hashlib.sha256(content).digest())
         if (row := self.store.read(self.key(item))) is not None:
             return Fetched(item, row)
-        size = self.backbone.image_size
-        return Fetched(item, None, decode(path, size, item.domain, [plane], content))
+        plane = self._planes[item.view > 0]
+        return Fetched(item, None, self._files.row(*item[:2], plane, item.digest, content))
 
     @torch.no_grad()
     def compute(self, images: Sequence[Fetched]) -> Rows:
@@ -152,7 +153,7 @@ class Embedder:
         return rows.numpy()
 
     def _pixels(self, images: Sequence[Fetched]) -> Tensor:
-        pixels = torch.from_numpy(np.stack([image.decoded["plain"] for image in images]))
+        pixels = torch.from_numpy(np.stack([image.decoded["pixels"] for image in images]))
         return to_floats(pixels.to(self.device))
 
     def _encode(self, x: Tensor) -> Tensor:
@@ -174,19 +175,11 @@ def embed(
 @torch.no_grad()
 def blank_features(model: Classifier) -> Tensor:
     """Return the model's unit features of a black, a grey and a white frame."""
-    frames = torch.tensor([0, 0.5, 1]).view(3, 1, 1, 1).expand(3, 3, *[model.image_size] * 2)
-    x = model.features(normalise(frames.to(next(model.parameters()).device)))
-    return torch.nn.functional.normalize(x.float().cpu(), dim=1)
-
-
-def group_numbers(domains: Sequence[Domain], features: FeatureSet) -> Indices:
-    """Return a number for each embedded image, shared by the images of a group and by copies."""
-    images = zip(features.domains, features.paths, strict=True)
-    names = [domains[number].groups.get(path, "") for number, path in images]
-    rows = features.x.unique(dim=0, return_inverse=True)[1].numpy()
-    return np.where(
-        np.array(names) == "", rows, len(rows) + np.unique(names, return_inverse=True)[1]
-    )
+    if (function := Embedder(model).function) not in _blanks:
+        frames = torch.tensor([0, 0.5, 1]).view(3, 1, 1, 1).expand(3, 3, *[model.image_size] * 2)
+        x = model.features(normalise(frames.to(next(model.parameters()).device)))
+        _blanks[function] = torch.nn.functional.normalize(x.float().cpu(), dim=1)
+    return _blanks[function]
 
 
 @torch.no_grad()

@@ -148,6 +148,21 @@ def fit_temperature(logits: Tensor, labels: Tensor) -> float:
     return math.exp(minimize_scalar(loss, bounds=(-7, 7), options={"xatol": 1e-2}).x)
 
 
+def top1_temperature(logits: Tensor, labels: Tensor) -> float:
+    """Fit a temperature to top-1 correctness, by binary cross-entropy with Platt's targets."""
+    gaps = logits.double() - logits.amax(1, keepdim=True)
+    right = logits.argmax(1) == labels
+    hits, misses = int(right.sum()), int((~right).sum())
+    targets = torch.where(right, (hits + 1) / (hits + 2), 1 / (misses + 2)).double()
+    others = gaps.scatter(1, logits.argmax(1, keepdim=True), -torch.inf)
+
+    def loss(log_temperature: float) -> float:
+        odds = -(others / math.exp(log_temperature)).logsumexp(1)
+        return float(F.binary_cross_entropy_with_logits(odds, targets))
+
+    return math.exp(minimize_scalar(loss, bounds=(-7, 7), method="bounded").x)
+
+
 def _cross_validate(
     features: FeatureSet,
     fit: Callable[[FeatureSet, Sequence[float]], list[Head]],

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from ..data.splits import Indices
+from ..data.splits import Indices, fifths
 from .sets import FeatureSet
 
 _MOST_FOLDS = 5
@@ -24,18 +24,13 @@ def even_order(labels: Indices, domains: Indices, seed: int = 0) -> Indices:
     return order
 
 
-def held_out_masks(features: FeatureSet) -> list[NDArray[np.bool_]]:
+def held_out_masks(features: FeatureSet, seed: int = 0) -> list[NDArray[np.bool_]]:
     """Return the held-out images of each fold: whole domains, or else parts of the only one.
 
     There are no folds if there are too few images for any class to be on both sides.
     """
-    labels, groups = features.y.numpy(), features.groups
-    if len(np.unique(features.domains)) > 1:
-        units = np.unique(features.domains, return_inverse=True)[1]
-    else:
-        groups = np.arange(len(labels)) if groups is None else groups
-        _, firsts, members = np.unique(groups, return_index=True, return_inverse=True)
-        units = labels[firsts].argsort(kind="stable").argsort()[members]
+    labels, units = features.y.numpy(), np.unique(features.domains, return_inverse=True)[1]
+    units = units if units.any() else fifths(labels, units, features.groups, seed)
     masks = [units % _MOST_FOLDS == fold for fold in range(_MOST_FOLDS)]
     masks = [mask for mask in masks if len(np.unique(labels[~mask])) > 1]
     return [mask for mask in masks if np.isin(labels[mask], labels[~mask]).any()]

@@ -44,7 +44,8 @@ def train_client(
 
 
 def feed_of(task: FederatedTask, domains: Sequence[Domain]) -> Feed:
-    images = ImageFeed(domains, task.backbone.image_size, task.device, task.settings.augmentations)
+    kinds, augments = task.settings.augmentations, task.settings.data_augmentation
+    images = ImageFeed(domains, task.backbone.image_size, task.device, kinds, augments=augments)
     return with_activations(images, task.kind, task.backbone, task.settings)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..config import HOLDOUT_FRACTION
 from ..data.domains import Domain
-from ..data.splits import split_domain
+from ..data.splits import Split, split_domain
 from ..display import notify
 from ..errors import Diverged
 from ..methods.registry import find_method
@@ -16,7 +16,7 @@ from ..methods.rounds import FederatedTask, Tensors, Update
 from ..methods.settings import configure, refuse_ignored
 from ..model.class_text import as_words
 from ..runs.folder import RunFolder
-from ..runs.identity import as_begun, is_finished
+from ..runs.identity import SPLIT_KEY, as_begun, first_record, is_finished
 from ..runs.predictions import Predictions
 from ..training.prepare import prepare
 from .client import ClientResult, feed_of, score, train_client
@@ -41,18 +41,32 @@ class Simulation:
         seed: int,
         dataset: str | None = None,
         images: Path | None = None,
+        columns: Mapping[str, str] | None = None,
     ) -> None:
         configure(method := find_method(algorithm, federated=True), given, federated=True)
         if dataset is None and not RunFolder(out).has_begun:  # a sweep shares its settings
             refuse_ignored(method, given, federated=True)
-        given = as_begun(algorithm, given, RunFolder(out))
         counts: dict[str, Any] = {"rounds": rounds, "checkpoint_freq": checkpoint_freq}
-        data = prepare(source, out, test_domains, images=images, seed=seed, **counts)
+        data = prepare(
+            source, out, test_domains, columns or None, images=images, seed=seed, **counts
+        )
+        is_own = dataset is None and not data.domains[0].as_domainbed
+        given = as_begun(algorithm, given, RunFolder(out), own_images=is_own)
+        # The splits are DomainBed's, as those of Flower's clients are, unless there are groups.
+        first = first_record(RunFolder(out))
+        has_groups = SPLIT_KEY in first["args"] if first else bool(data.domains[0].groups)
         sources = [name for i, name in enumerate(data.names) if i not in data.tests]
         self.task = make_task(algorithm, data.classes, given, sources, rounds=rounds, seed=seed)
-        self.data = data = data.checked(self.task.settings, 1, dataset)
+        self.data = data = data.checked(
+            self.task.settings, 1, dataset, seed=seed if has_groups else None
+        )
+        self.task.settings = data.with_range(self.task.settings)
+        self._splits = data.splits or [
+            split_domain(len(domain.paths), i, seed, HOLDOUT_FRACTION, i in data.tests)
+            for i, domain in enumerate(data.domains)
+        ]
         training = {
-            d.name: len(d.paths) - int(len(d.paths) * HOLDOUT_FRACTION) for d in data.domains
+            name: len(split.inner) for name, split in zip(data.names, self._splits, strict=True)
         }
         check_clients([training[name] for name in sources], self.task.settings)
         args = data.args(out) | ({"dataset": dataset} if dataset else {})
@@ -70,19 +84,20 @@ class Simulation:
             return True
         for note in self.data.notes:
             notify(note)
-        clients = SimulatedClients(self.task, self.data.domains, self.data.tests)
+        clients = SimulatedClients(self.task, self.data.domains, self.data.tests, self._splits)
         return Server(self.task, clients, run, self.header).train(on_round, until)
 
 
 class SimulatedClients:
     def __init__(
-        self, task: FederatedTask, domains: Sequence[Domain], tests: Sequence[int]
+        self,
+        task: FederatedTask,
+        domains: Sequence[Domain],
+        tests: Sequence[int],
+        splits: Sequence[Split],
     ) -> None:
         self._task, self._tests, self._feed = task, tests, feed_of(task, domains)
-        self._splits = [
-            split_domain(len(domain.paths), i, task.seed, HOLDOUT_FRACTION, i in tests)
-            for i, domain in enumerate(domains)
-        ]
+        self._splits = splits
         pools = {i: split.inner for i, split in enumerate(self._splits) if i not in tests}
         self._rows = partition(pools, self._feed.labels, task.settings, task.seed)
         self._sources = np.array(list(pools))
@@ -112,7 +127,7 @@ class SimulatedClients:
     def score(self, stored: Tensors) -> dict[str, Predictions]:
         parts = {f"env{i}_out_acc": (i, split.outer) for i, split in enumerate(self._splits)}
         parts |= {f"env{i}_in_acc": (i, self._splits[i].inner) for i in self._tests}
-        return {k: score(self._task, self._feed, stored, *p) for k, p in parts.items()}
+        return {k: score(self._task, self._feed, stored, *p) for k, p in parts.items() if len(p[1])}
 
     def measures(self) -> dict[str, float]:
         if not self._scores_choices:

@@ -42,6 +42,19 @@ def configure(method: type[Method], values: Mapping[str, Any], *, federated: boo
     return settings.changed(**{k: v for k, v in method.fixed.items() if k in model.model_fields})
 
 
+def safe_augmentation(method: type[Method], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the defaults for a user's own images, where any augmentation may change a label.
+
+    A flip turns left into right, colour may be the class, and a crop may cut off a defect.
+    """
+    asked = {**method.defaults, **given}
+    if "augmentations" in asked or "data_augmentation" in method.fixed:
+        return {}
+    if asked.get("data_augmentation"):
+        return {"augmentations": ["crop"]}
+    return {"augmentations": [], "data_augmentation": False}
+
+
 def earlier_defaults(algorithm: str, recorded: Mapping[str, Any]) -> dict[str, Any]:
     """Return the old values of the defaults that changed after a run with these hparams began."""
     return all_methods().get(algorithm, Method).earlier_defaults(recorded)

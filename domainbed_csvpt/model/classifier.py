@@ -84,7 +84,7 @@ class Classifier(nn.Module):
         return self._require_origin().embed(self, images)
 
     def check(self, images: Any) -> dict[str, Any]:
-        """Estimate how well the model does on unlabelled `images`, as `csvpt check --json` does."""
+        """Say whether unlabelled `images` are like the training images, as `csvpt check` does."""
         return self._require_origin().check(self, images)
 
     def adapt(
@@ -124,7 +124,9 @@ class Classifier(nn.Module):
 
     def _unfamiliarity(self) -> Any:
         """Return the module that scores how unlike the training images an image is."""
-        return self._require_statistics().unfamiliarity.to(next(self.parameters()).device)
+        if (familiar := self._require_statistics().familiar) is None:
+            raise InputError("the model has too few training images to know what is like them")
+        return copy.deepcopy(familiar).to(next(self.parameters()).device)
 
     def _require_statistics(self) -> Any:
         if self._statistics is None or isinstance(self._statistics, str):

@@ -1,34 +1,25 @@
 """Labels a stream of images with a stored model."""
 
 import os
-from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
-from threading import Lock
 from typing import Any
 
 import numpy as np
 import torch
 
-from ..config import EVAL_BATCH_SIZE
-from ..data.decoding import (
-    PEAK,
-    from_memory,
-    looks_shallow,
-    open_image,
-    refusing_truncated_files,
-    shallow_error,
-)
-from ..data.images import normalise, plain_pixels, to_floats
+from ..config import EVAL_BATCH_SIZE, Settings
+from ..data.decoding import open_image, refusing_truncated_files
+from ..data.deep import LEVELS, outside, refuse_faint
+from ..data.images import Plane, normalise, to_floats
 from ..data.listing import EXTENSIONS, find_images
+from ..data.pixels import prefetched
+from ..data.store import Rows
 from ..errors import InputError, RunError
-from ..hardware import usable_cores
 
 Answer = dict[str, Any]  # a line of `predict --json`
-Decoded = list[tuple[Any, np.ndarray | InputError]]  # each image, with its pixels or its error
-
-_LOADING = Lock()  # two threads may get the same Pillow image, which reads its file lazily
+Decoded = list[tuple[Any, list[Any] | InputError]]  # each image, with its planes or its error
 
 
 def classify(
@@ -38,7 +29,7 @@ def classify(
     if not 0 <= min_confidence <= 1:
         raise InputError(f"min_confidence is {min_confidence}, but should be from 0 to 1")
     labeller, answers = Labeller(model, min_confidence, reject_unfamiliar), []
-    for batch in decoded_batches(listed(images), model.image_size, model._settings.bit_depth):
+    for batch in decoded_batches(listed(images), [Plane(model.image_size)], model._settings):
         answers += labeller.answers(batch, strict=True)
     return answers
 
@@ -58,10 +49,10 @@ class Labeller:
     @torch.no_grad()
     def answers(self, batch: Decoded, *, strict: bool) -> list[Answer]:
         """Return the answers for the readable images. With `strict`, any other is an error."""
-        if not (readable := readable_images(batch, strict=strict)):
+        images, planes = readable_images(batch, strict=strict)
+        if not images:
             return []
-        images, pixels = zip(*readable, strict=True)
-        x = torch.from_numpy(np.stack(pixels)).to(next(self._model.parameters()).device)
+        x = torch.from_numpy(planes[0]).to(next(self._model.parameters()).device)
         features, logits = self._model._score(normalise(to_floats(x)))
         if not logits.isfinite().all():
             raise RunError("a prediction is not finite")
@@ -81,44 +72,42 @@ class Labeller:
         }
 
 
-def readable_images(batch: Decoded, *, strict: bool) -> list[tuple[Any, np.ndarray]]:
-    """Return the images that have pixels. With `strict`, raise the error of any other."""
+def readable_images(batch: Decoded, *, strict: bool) -> tuple[list[Any], list[Rows]]:
+    """Return the readable images, and their pixels in each plane. `strict` refuses others."""
     for _, result in batch:
         if strict and isinstance(result, InputError):
             raise result
-    return [(image, result) for image, result in batch if isinstance(result, np.ndarray)]
+    good = [(image, result) for image, result in batch if isinstance(result, list)]
+    planes = zip(*(rows for _, rows in good), strict=True)
+    return [image for image, _ in good], [np.stack([r["pixels"] for r in rows]) for rows in planes]
 
 
 def decoded_batches(
-    images: Iterator[Any], size: int, bit_depth: int | None, as_domainbed: bool = False
+    images: Iterator[Any], planes: Sequence[Plane], settings: Settings, as_domainbed: bool = False
 ) -> Iterator[Decoded]:
-    """Decode and resize paths, or images in memory, a batch at a time."""
-    peaks = list[Any]()
+    """Decode and resize paths, or images in memory, a batch at a time. Nothing is cached."""
+    ends, may_be_faint = settings.black_to_white, not settings.bit_depth
 
-    def read(source: Any) -> np.ndarray | InputError:
+    def read(source: Any) -> list[Any] | InputError:
         try:
-            if isinstance(source, str):
-                image = open_image(source, as_domainbed, bit_depth)
-            else:
-                with _LOADING:
-                    image = from_memory(source, bit_depth)
-            peaks.append(image.info.get(PEAK))
-            return plain_pixels(image, size)
+            image = open_image(source, as_domainbed, ends)
         except InputError as error:
             return error
+        if (levels := image.info.get(LEVELS)) and (cause := outside(levels, ends)):
+            name = source if isinstance(source, str) else "in memory"
+            return InputError(f"can't read the image {name} ({cause})")
+        return [plane.of(image) for plane in planes]
 
-    with ThreadPoolExecutor(usable_cores()) as pool:
-        while batch := list(islice(images, EVAL_BATCH_SIZE)):
-            with refusing_truncated_files():
-                results = list(pool.map(read, batch))
-            # 16-bit files that use fewer bits look dark. It takes a whole dark batch to tell.
-            if bit_depth is None and len(peaks) > 1 and all(map(looks_shallow, peaks)):
-                place = os.path.dirname(batch[0]) if isinstance(batch[0], str) else "memory"
-                raise shallow_error(place, max(peaks), "give --bit-depth ")
-            if any(peak is not None and not looks_shallow(peak) for peak in peaks):
-                bit_depth = bit_depth or 16
-            peaks.clear()
-            yield list(zip(batch, results, strict=True))
+    while batch := list(islice(images, EVAL_BATCH_SIZE)):
+        with refusing_truncated_files():
+            results = list(prefetched(read, batch))
+        levels = np.array([rows[0]["levels"] for rows in results if isinstance(rows, list)])
+        # It takes a whole faint batch to tell, and the first sound one ends the doubt.
+        if may_be_faint and len(levels) > 1 and levels[:, 2].all():
+            place = os.path.dirname(batch[0]) if isinstance(batch[0], str) else "memory"
+            refuse_faint(levels, ends, place, ("--bit-depth ", "--value-range="))
+            may_be_faint = False
+        yield list(zip(batch, results, strict=True))
 
 
 def listed(images: Any) -> Iterator[Any]:

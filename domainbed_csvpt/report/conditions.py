@@ -76,7 +76,7 @@ def conditions_of(
                 fingerprint, other if name in names.values() else name
             )
     # A digest tells runs apart only within a group whose runs should have the same one.
-    recorded = {r: ChainMap({_SIZE: _size_in_words(r)}, r.hparams, r.args) for r in runs}
+    recorded = {r: ChainMap(_sizes(r), r.hparams, r.args) for r in runs}
     for condition, key, shared in (
         ("backbone", OUTPUT_KEY, (FINGERPRINT_KEY, "image_size")),
         (CODE, identity.CODE_KEY, ("algorithm",)),
@@ -108,10 +108,12 @@ def _versions(key: str, values: Mapping[Run, Any]) -> dict[Run, str]:
     return names if len(distinct) > 1 else {}
 
 
-def _size_in_words(run: Run) -> str | None:
+def _sizes(run: Run) -> dict[str, Any]:
+    if run.has_own_splits:  # their sizes depend on the seed and on the test domain
+        return dict.fromkeys((_SIZE, identity.SIZES_KEY), "split by class and group")
     if run.args.get("uda_holdout_fraction") or not (size := run.smallest_training_split):
-        return None
-    return f"{size} training images in the smallest domain"
+        return {_SIZE: None}
+    return {_SIZE: f"{size} training images in the smallest domain"}
 
 
 def unused_name(name: str, taken: Iterable[str]) -> str:
@@ -203,6 +205,8 @@ def _of_method(run: Run, given: Conditions, arguments: Conditions) -> tuple[Cond
         for key in {*kind.search, *hparams.get(SEARCH_KEY, ())}:
             settings.pop(key, None)
     conditions = given | settings | arguments
+    if identity.FILES_KEY in run.args:  # it finds the range in its own training images
+        conditions["value_range"] = IGNORED
     if method is None and own:  # the built-in methods' settings that it lacks
         conditions |= dict.fromkeys(
             conditions.keys() & setting_owners().keys() - own.keys(), IGNORED

@@ -32,7 +32,7 @@ def scored_images(run: Run, domain: int) -> float | None:
         size = smallest / (1 - holdout)
     else:
         return None
-    if domain in run.test_rows:
+    if domain in run.test_rows or (run.has_own_splits and domain in run.args["test_envs"]):
         return size
     if domain not in run.args["test_envs"]:
         return size * holdout

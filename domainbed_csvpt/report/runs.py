@@ -14,7 +14,7 @@ from ..config import DOMAINS_KEY
 from ..data.listing import check_depth
 from ..errors import ERROR_START, NOT_FINITE, InputError
 from ..runs.folder import AUTO, DONE, RECORDS, STOPPED_KEY, Record, RunFolder
-from ..runs.identity import FILES_KEY, SIZES_KEY
+from ..runs.identity import FILES_KEY, SIZES_KEY, SPLIT_KEY
 from ..runs.integrity import cut_short, fault_in_records
 from ..runs.official_splits import TEST_ROWS_KEY, merge_test_rows
 from ..sweep.jobs import Job, is_job
@@ -47,6 +47,11 @@ class Run:
         return FILES_KEY not in self.args and all(scored)
 
     @property
+    def has_own_splits(self) -> bool:
+        """Return whether `fit` split it by class and group. Its test domains are scored whole."""
+        return SPLIT_KEY in self.args
+
+    @property
     def stopped_by(self) -> str | None:
         return self.records[-1].get(STOPPED_KEY)
 
@@ -71,7 +76,7 @@ class Run:
     def scored_splits(self, domain: int) -> list[str]:
         """Return the names under which the predictions of the domain's score are stored."""
         if (rows := self.test_rows.get(domain)) is not None:
-            return [f"env{rows}_in", f"env{rows}_out"]
+            return [f"env{rows}_in", f"env{rows}_out"][: 1 if self.has_own_splits else 2]
         number = domain
         for rows in sorted(self.test_rows.values()):  # they count among the stored numbers
             number += rows <= number
@@ -190,6 +195,8 @@ def _checked(run: Run, broken: str | None) -> Run:
     needed = [f"env{i}_out_acc" for i in range(count)] + [f"env{i}_in_acc" for i in tests]
     for record in records if tests else records[-1:]:
         if lacking := [key for key in needed if not isinstance(record.get(key), int | float)]:
+            if run.has_own_splits and lacking[0].endswith("_out_acc"):
+                raise _Unusable("no score: a domain had too few images or groups to hold any out")
             raise _Unusable(f"damaged: step {record['step']} has no {lacking[0]}")
     return run
 

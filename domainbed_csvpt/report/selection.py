@@ -40,7 +40,9 @@ def _pooled(run: Run, test: int, pairs: Sequence[Run]) -> Scored:
 
 
 def _test_domain(run: Run, test: int, pairs: Sequence[Run]) -> Scored:
-    return [(record[f"env{test}_out_acc"], record) for record in run.records]
+    # The `out` split of a test domain that is scored whole would select on the scored images.
+    records = [] if run.has_own_splits and test not in run.test_rows else run.records
+    return [(record[f"env{test}_out_acc"], record) for record in records]
 
 
 def _oracle(run: Run, test: int, pairs: Sequence[Run]) -> Scored:

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterator
 from functools import partial
+from itertools import chain, compress, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from timeit import timeit
@@ -10,6 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..data.copies import distinct, is_blank, sketches_of
+from ..data.images import THUMBNAIL, Plane
 from ..display import progress_bar
 from ..errors import InputError, import_extra
 from ..model.classifier import Classifier
@@ -18,6 +21,7 @@ from .export_onnx import session_of
 
 LEAST_AGREEMENT = 0.98
 _LEAST_IMAGES = 20
+_MOST_ALIKE = 0.95  # of the images, that may have one label
 _BATCH_SIZE = 16
 _TIMINGS = 3
 
@@ -36,19 +40,24 @@ class CheckImages:
 
     def __init__(self, place: Path, model: Classifier) -> None:
         self._place, self._model = place, model
-        self.count = sum(map(len, self._batches()))
+        sketches = np.concatenate([sketches_of(pixels) for pixels in self._read(THUMBNAIL)])
+        self._is_used = np.isin(range(len(sketches)), distinct(sketches)) & ~is_blank(sketches)
+        self.count = int(self._is_used.sum())
         if self.count < _LEAST_IMAGES:
             raise InputError(
                 f"--int8 needs at least {_LEAST_IMAGES} images to check the labels on, "
-                f"and {place} has {self.count}"
+                f"and {place} has {self.count} without copies and blank frames"
             )
 
+    def _read(self, plane: Plane) -> Iterator[np.ndarray]:
+        for batch in decoded_batches(iter(images_at(self._place)), [plane], self._model._settings):
+            yield readable_images(batch, strict=True)[1][0]
+
     def _batches(self) -> Iterator[np.ndarray]:
-        size, bit_depth = self._model.image_size, self._model._settings.bit_depth
-        for batch in decoded_batches(iter(images_at(self._place)), size, bit_depth):
-            pixels = np.stack([pixels for _, pixels in readable_images(batch, strict=True)])
-            images = pixels.transpose(0, 3, 1, 2).astype(np.float32, "C") / 255
-            yield from np.split(images, range(_BATCH_SIZE, len(images), _BATCH_SIZE))
+        pixels = chain.from_iterable(self._read(Plane(self._model.image_size)))
+        used = compress(pixels, self._is_used)
+        while batch := list(islice(used, _BATCH_SIZE)):
+            yield np.stack(batch).transpose(0, 3, 1, 2).astype(np.float32, "C") / 255
 
     def answers(self, session: Any) -> tuple[np.ndarray, np.ndarray | None]:
         """Return the labels, and the unfamiliar flags if the model has a score."""
@@ -74,6 +83,11 @@ def quantise(proto: Any, images: CheckImages) -> Quantised:
     """Return the first 8-bit model that gives enough of the float model's labels."""
     layers, float_session, best = _token_layers(proto), session_of(proto), 0.0
     labels, flags = images.answers(float_session)
+    if np.bincount(labels + 1).max() > _MOST_ALIKE * len(labels):
+        raise InputError(
+            "the model gives nearly all these images one label, so they can't show that 8 bits "
+            "keep the classes apart: give --int8 images of several classes"
+        )
     for scheme, candidate in _candidates(proto, layers):
         new_labels, new_flags = images.answers(session := session_of(candidate))
         if (agreement := float(np.mean(new_labels == labels))) >= LEAST_AGREEMENT:

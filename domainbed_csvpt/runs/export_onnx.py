@@ -13,8 +13,7 @@ from torch import Tensor, nn
 from ..data.images import normalise
 from ..errors import InputError, RunError, import_extra
 from ..model.classifier import Classifier
-from .loading import load_named
-from .saving import STATISTICS
+from .export_folder import load_finished
 
 TOLERANCE = 1e-4
 _OPSET = 18
@@ -38,16 +37,15 @@ def load_for_onnx(run: Path) -> tuple[str, Classifier]:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # onnxruntime reads it at import
     for name in ("onnx", "onnxruntime", "onnxscript"):
         import_extra(name, "onnx")
-    algorithm, model = load_named(run, precision="fp32")
+    algorithm, model = load_finished(run)
     if sum(p.nbytes for p in model._backbone.model.parameters()) >= _MAX_BYTES:
         raise InputError(f"{model._backbone.name} is over the 2 GB that one ONNX file can hold")
     return algorithm, model
 
 
-def to_onnx(run: Path, algorithm: str, model: Classifier) -> tuple[Any, float]:
+def to_onnx(algorithm: str, model: Classifier) -> tuple[Any, float]:
     """Return the ONNX model, and its logits' largest difference from PyTorch's on random images."""
-    has_statistics = ((run.parent if run.is_file() else run) / STATISTICS).exists()
-    unfamiliarity = model._unfamiliarity() if has_statistics else None
+    unfamiliarity = getattr(model._statistics, "familiar", None)
     standalone = _Standalone(model._merged(), unfamiliarity).eval().requires_grad_(False)
     size = model.image_size
     images = torch.rand(3, 3, size, size, generator=torch.Generator().manual_seed(0))
@@ -75,6 +73,8 @@ def to_onnx(run: Path, algorithm: str, model: Classifier) -> tuple[Any, float]:
     }
     if model._settings.bit_depth:
         metadata["bit_depth"] = str(model._settings.bit_depth)
+    if ends := model._settings.black_to_white:
+        metadata["value_range"] = json.dumps(ends)
     if unfamiliarity is not None:
         metadata["unfamiliar_above"] = str(unfamiliarity.threshold)
     import_extra("onnx", "onnx").helper.set_model_props(proto, metadata)

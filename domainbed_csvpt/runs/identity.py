@@ -16,6 +16,7 @@ from unicodedata import normalize
 
 from ..backbones.backbone import outputs_match
 from ..config import (
+    AUGMENTATIONS,
     CLASSES_KEY,
     DOMAINS_KEY,
     FINGERPRINT_KEY,
@@ -28,16 +29,17 @@ from ..data.domains import Domain
 from ..errors import InputError
 from ..methods.base import Method
 from ..methods.registry import all_methods, origins, registered
-from ..methods.settings import configure, earlier_defaults, ignored
+from ..methods.settings import configure, earlier_defaults, ignored, safe_augmentation
 from ..methods.source_code import source_digest
 from .folder import PLAN_KEY, Record, RunFolder
-from .integrity import finished_records
+from .integrity import finished_records, holds_model_alone
 
 FILES_KEY = "data_digest"  # in `args`: a digest of the files' names, labels and sizes
 IMAGES_KEY = "images_digest"  # in `args`: a digest of the files' bytes and labels
 SIZES_KEY = "validation_sizes"  # in `args`: the number of images in each domain's `out` split
 DOMAIN_SIZES_KEY = "domain_sizes"  # in `args`: the number of images in each domain
 SHARED_KEY = "shared_images"  # in `args`: each test domain's images that a source has too
+SPLIT_KEY = "split_digest"  # in `args`: of the splits, if they are by class and group
 CODE_KEY = "csvpt_source"  # in `hparams`: a digest of the source code of a user's method
 DEFAULTS_KEY = "csvpt_defaults"  # in `hparams`: its defaults, so a report does not need its file
 NOT_SETTINGS = {*RECORD_KEYS, CODE_KEY, DEFAULTS_KEY}  # the other keys of `hparams`
@@ -47,6 +49,7 @@ _IDENTITY = {
     DOMAINS_KEY: "the domain names have",
     FILES_KEY: "the images have",
     IMAGES_KEY: "the images have",
+    SPLIT_KEY: "the groups or the copies among the images have",
     FINGERPRINT_KEY: "the backbone's weights have",
     OUTPUT_KEY: "the backbone's configuration or weights have",
     CODE_KEY: "the method's source code has",
@@ -165,6 +168,8 @@ def check_same_images(before: str, now: str, run: RunFolder) -> None:
 
 def is_finished(run: RunFolder, header: Record) -> bool:
     """Return whether the run is done. Raise if the folder holds another run's files."""
+    if run.is_done and holds_model_alone(run):
+        raise InputError(f"{run.path} holds an adapted or saved model: choose a new folder")
     if run.is_done:
         check_same_run(finished_records(run)[-1], header, run)
     else:
@@ -172,11 +177,23 @@ def is_finished(run: RunFolder, header: Record) -> bool:
     return run.is_done
 
 
-def as_begun(algorithm: str, given: Mapping[str, Any], run: RunFolder) -> dict[str, Any]:
-    """Return `given`, with the old value of each default that has changed since `run` began."""
-    if earlier_defaults(algorithm, {}):
-        with suppress(InputError, OSError, LookupError):  # the run is new, or is refused later
-            state = {} if run.is_done else run.read_checkpoint() or {}
-            first = (state.get("records") or [state.get("header")])[0] or run.read_records()[0]
-            return earlier_defaults(algorithm, first["hparams"]) | dict(given)
-    return dict(given)
+def as_begun(
+    algorithm: str, given: Mapping[str, Any], run: RunFolder, *, own_images: bool = False
+) -> dict[str, Any]:
+    """Return `given`, with the old value of each default that has changed since `run` began.
+
+    A user's `own_images` have their own defaults for augmentation.
+    """
+    defaults = safe_augmentation(all_methods()[algorithm], given) if own_images else {}
+    if (defaults or earlier_defaults(algorithm, {})) and (first := first_record(run)):
+        if first["hparams"].get("augmentations", [*AUGMENTATIONS]) == [*AUGMENTATIONS]:
+            defaults = {}
+        defaults |= earlier_defaults(algorithm, first["hparams"])
+    return defaults | dict(given)
+
+
+def first_record(run: RunFolder) -> Record | None:
+    with suppress(InputError, OSError, LookupError):  # the run is new, or is refused later
+        state = {} if run.is_done else run.read_checkpoint() or {}
+        return (state.get("records") or [state.get("header")])[0] or run.read_records()[0]
+    return None

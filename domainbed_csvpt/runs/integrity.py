@@ -4,6 +4,7 @@ import json
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,13 @@ def finished_records(run: RunFolder) -> list[Record]:
     if "data_digest" in records[-1]["args"] or ALGORITHM_KEY in records[-1]["hparams"]:
         _check_model(run)
     return records
+
+
+def holds_model_alone(run: RunFolder) -> bool:
+    """Return whether `adapt` or `save` wrote the folder. Only training gives a model a `step`."""
+    with suppress(OSError, ValueError, TypeError):
+        return not run.has_begun and "step" not in json.loads((run.path / DESCRIPTION).read_bytes())
+    return False
 
 
 def fault_in_records(records: Sequence[Record]) -> str | None:

@@ -66,7 +66,8 @@ def load_named(run: Path, **changes: Any) -> tuple[str, Classifier]:
         raise InputError(f"{source} needs the method {description.algorithm}: {HOW_TO_ADD}")
     known = {k: v for k, v in description.hparams.items() if k in method.Settings.model_fields}
     # It is not compiled, because it may be used for too few images to repay that.
-    settings = configure(method, known | {"compile": False} | changes)
+    # It runs in fp32, because 16 bits would give other labels than the exported ONNX file does.
+    settings = configure(method, known | {"compile": False, "precision": "fp32"} | changes)
     if description.holds_backbone:
         held = (source.parent / BACKBONE).absolute()
         settings = settings.changed(backbone=f"{settings.backbone.partition(':')[0]}:{held}")

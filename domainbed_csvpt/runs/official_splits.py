@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from ..config import DOMAINS_KEY, HOLDOUT_FRACTION
 from ..data.csv_files import domains_of_test_rows
 from .folder import Record
-from .identity import DOMAIN_SIZES_KEY, SHARED_KEY, SIZES_KEY
+from .identity import DOMAIN_SIZES_KEY, SHARED_KEY, SIZES_KEY, SPLIT_KEY
 
 TEST_ROWS_KEY = (
     "test_rows"  # in the `args` of `merge_test_rows`: each domain's test rows, by number
@@ -24,6 +24,8 @@ def find_test_rows(record: Record) -> dict[int, int]:
 
 def whole_accuracy(record: Record, number: int) -> float:
     """Return a test domain's accuracy on all its images, those of `in` and of `out`."""
+    if SPLIT_KEY in record["args"]:
+        return record[f"env{number}_in_acc"]
     share = HOLDOUT_FRACTION
     if sizes := record["args"].get(DOMAIN_SIZES_KEY):
         share = int(sizes[number] * share) / sizes[number]
@@ -43,7 +45,7 @@ def merge_test_rows(records: Sequence[Record]) -> list[Record]:
     kept = [i for i in range(len(names)) if i not in rows.values()]
     args["test_envs"] = [new for new, i in enumerate(kept) if i in args["test_envs"]]
     args[TEST_ROWS_KEY] = {new: rows[i] for new, i in enumerate(kept) if i in rows}
-    if sizes := args.get(SIZES_KEY):
+    if len(sizes := args.get(SIZES_KEY, ())) == len(names):
         sizes = args.get(DOMAIN_SIZES_KEY) or [round(n / HOLDOUT_FRACTION) for n in sizes]
         args[SIZES_KEY] = [args[SIZES_KEY][i] for i in kept]
         args[DOMAIN_SIZES_KEY] = [sizes[rows.get(i, i)] for i in kept]  # of the scored images
@@ -54,7 +56,7 @@ def merge_test_rows(records: Sequence[Record]) -> list[Record]:
     def renumbered(record: Record) -> Record:
         result = {key: value for key, value in record.items() if not key.startswith("env")}
         for new, i in enumerate(kept):
-            result[f"env{new}_out_acc"] = record[f"env{i}_out_acc"]
+            result[f"env{new}_out_acc"] = record.get(f"env{i}_out_acc")
             inner = whole_accuracy(record, rows[i]) if i in rows else record.get(f"env{i}_in_acc")
             result |= {} if inner is None else {f"env{new}_in_acc": inner}
         return result | header

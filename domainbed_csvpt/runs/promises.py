@@ -7,6 +7,7 @@ from pydantic import BaseModel, ValidationError
 
 from ..errors import InputError
 from .folder import AUTO, DESCRIPTION, RunFolder
+from .identity import SIZES_KEY
 from .records import select, validation_accuracy
 
 ADAPT = "adapt.json"
@@ -20,7 +21,8 @@ class Promise(NamedTuple):
 
 
 class _Scores(BaseModel):
-    accuracy: float | None = None
+    accuracy: float
+    images: int
 
 
 class _Estimate(BaseModel):
@@ -30,20 +32,31 @@ class _Estimate(BaseModel):
 
 
 def promise_of(run: Path) -> Promise:
-    """Return the estimate of `adapt` or `auto`, or else the validation accuracy of training."""
-    for name, images in ((ADAPT, "the site that it was adapted to"), (AUTO, "a new domain")):
-        if (path := run / name).is_file():
-            try:
-                estimate = _Estimate.model_validate_json(path.read_bytes())
-            except ValidationError as error:
-                raise InputError(f"{path} is damaged: restore it, or delete it") from error
-            if estimate.expected_accuracy is not None:
-                return Promise(estimate.expected_accuracy, estimate.expected_range, images)
-            accuracy = (estimate.left_out or _Scores()).accuracy
-            return Promise() if accuracy is None else Promise(accuracy, None, _HELD_OUT)
+    """Return the estimate of `auto`, or else the held-out accuracy. An adapted run has neither."""
+    if (estimate := _estimate_of(run)).expected_accuracy is not None:
+        return Promise(estimate.expected_accuracy, estimate.expected_range, "a new domain")
+    held_out = held_out_score(run)
+    return Promise(held_out[0], None, _HELD_OUT) if held_out else Promise()
+
+
+def held_out_score(run: Path) -> tuple[float, int] | None:
+    """Return the held-out accuracy that the run recorded, and its number of images."""
+    if scores := _estimate_of(run).left_out:
+        return scores.accuracy, scores.images
     records, problem = RunFolder(run).scan_records()
     # A `model.pkl` is the model of the last step, and not of the selected one.
     is_selected = records and not problem and (run / DESCRIPTION).exists()
-    if not is_selected or records[0]["args"].get("holdout_fraction") == 0:
-        return Promise()
-    return Promise(validation_accuracy(select(records)), None, _HELD_OUT)
+    if not is_selected or (args := records[-1]["args"]).get("holdout_fraction") == 0:
+        return None
+    sizes = enumerate(args.get(SIZES_KEY, ()))
+    count = sum(size for i, size in sizes if i not in args["test_envs"]) or 1
+    return validation_accuracy(select(records)), count
+
+
+def _estimate_of(run: Path) -> _Estimate:
+    try:
+        return _Estimate.model_validate_json((run / AUTO).read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        return _Estimate()
+    except ValidationError as error:
+        raise InputError(f"{run / AUTO} is damaged: restore it, or delete it") from error

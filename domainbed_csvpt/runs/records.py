@@ -25,7 +25,8 @@ def validation_accuracy(record: Record) -> float:
     tests = record["args"]["test_envs"]
     # A Flower client that was offline at a checkpoint has no score there.
     values = [record[key] for i, key in _validation_keys(tuple(record)) if i not in tests]
-    return float(np.add.reduce(values)) / len(values)  # it rounds as DomainBed's `np.mean` does
+    # It rounds as DomainBed's `np.mean` does.
+    return float(np.add.reduce(values)) / len(values) if values else math.nan
 
 
 @cache

@@ -18,8 +18,9 @@ from ..backbones import Backbone
 from ..config import Settings
 from ..data import augment
 from ..data.domains import Domain
-from ..data.feeds import Batch, BatchRequest, Feed, ImageFeed, in_batches, prefetched
+from ..data.feeds import Batch, BatchRequest, Feed, ImageFeed, in_batches
 from ..data.images import to_floats
+from ..data.pixels import prefetched
 from ..data.splits import Indices
 from ..data.store import Rows, RowStore
 from ..display import notify, progress_bar
@@ -133,7 +134,7 @@ class Activations(Embedder):
             random = np.random.default_rng((item.view, *item.digest))
             draws = augment.draw(random, decoded["extent"][None], self._augmentations)
             draws = augment.Draws(*(draw.to(self.device) for draw in draws))
-            pixels = to_floats(torch.from_numpy(decoded["large"][None]).to(self.device))
+            pixels = to_floats(torch.from_numpy(decoded["pixels"][None]).to(self.device))
             views.append(augment.apply(pixels, draws, self.backbone.image_size))
         return torch.cat(views)
 

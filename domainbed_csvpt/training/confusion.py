@@ -10,6 +10,7 @@ from unicodedata import east_asian_width
 from ..display import visible
 from ..errors import InputError
 from ..files import write_json, write_whole
+from ..runs.identity import SPLIT_KEY
 from ..runs.official_splits import find_test_rows
 from ..runs.predictions import read_predictions
 from ..templates import render
@@ -26,11 +27,12 @@ def write_confusion(loop: Loop, classes: Sequence[str]) -> None:
     """Count the predictions on a source's `out` split, a test domain's `in`, and all test rows."""
     names, tests, counts = list(loop.feed.sizes), loop.plan.test_envs, []
     rows = {number: i for i, number in find_test_rows(loop.history.header).items()}
+    is_cut = SPLIT_KEY not in loop.history.header["args"]  # or else `in` is all of a test domain
     for i in range(len(names)):
-        splits = ("in", "out") if i in rows else ("in",) if i in tests else ("out",)
+        splits = ("in", "out") if i in rows and is_cut else ("in",) if i in tests else ("out",)
         found = read_predictions(loop.run.path, *(f"env{i}_{split}" for split in splits))
-        assert found is not None
-        counts.append(Counter(zip(found.labels.tolist(), found.predicted.tolist(), strict=True)))
+        columns = (column.tolist() for column in found[:2]) if found else ()
+        counts.append(Counts(zip(*columns, strict=True)))
     stored = {name: _as_json(own, len(classes)) for name, own in zip(names, counts, strict=True)}
     write_json(loop.run.path / COUNTS, stored)
     held_out = sum((counts[i] for i in loop.schedule.sources), Counts())

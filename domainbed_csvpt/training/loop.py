@@ -2,7 +2,7 @@
 
 import copy
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import repeat
 from typing import Any
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..data.feeds import Feed
+from ..data.splits import Split
 from ..methods.base import Method
 from ..methods.stored_model import STEPS_TO_CHECK, check_stored_model
 from ..model.classifier import Classifier
@@ -55,7 +56,7 @@ class Loop:
     """Trains `algorithm` in `run`, from the folder's saved state if it has one.
 
     `header` is the `args` and `hparams` of every record. The caller must have claimed `run`.
-    `schedule` may replace DomainBed's way of sampling and scoring.
+    `splits` may replace DomainBed's.
     """
 
     def __init__(
@@ -65,7 +66,7 @@ class Loop:
         plan: Plan,
         run: RunFolder,
         header: Record,
-        schedule: Any = None,
+        splits: Sequence[Split] = (),
     ) -> None:
         self.algorithm, self.plan, self.run = algorithm.to(feed.device), plan, run
         self.method = algorithm if isinstance(algorithm, Method) else None
@@ -73,7 +74,7 @@ class Loop:
             feed = with_activations(feed, type(method), method.backbone, method.settings)
             if method.first_trained_block(method.backbone, method.settings):
                 self.plan = plan = replace(plan, augment_validation=False)  # so that it is stored
-        self.feed, self.schedule = feed, schedule or Schedule(plan, feed)
+        self.feed, self.schedule = feed, Schedule(plan, feed, splits)
         self.history, self._unscored = History(run, header, plan.patience), _Unscored()
         if state := self.history.resume(["data", "algorithm", "random"], ["unscored", "header"]):
             self._unscored = _Unscored(**state.get("unscored", {}))

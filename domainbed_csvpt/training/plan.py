@@ -7,7 +7,14 @@ from typing import Any
 import numpy as np
 
 from ..data.feeds import Batch, BatchRequest, Feed, in_batches, plain_requests
-from ..data.splits import Indices, check_splits, check_test_domains, check_unlabeled, split_domain
+from ..data.splits import (
+    Indices,
+    Split,
+    check_splits,
+    check_test_domains,
+    check_unlabeled,
+    split_domain,
+)
 from ..features.sampling import balanced_weights
 
 # Each use of randomness has a stream of its own, seeded by (seed, stream, step, ...).
@@ -54,15 +61,16 @@ class Plan:
 
 
 class Schedule:
-    """Applies a plan to the domains of a feed."""
+    """Applies a plan to the domains of a feed. Without `splits`, it takes DomainBed's."""
 
-    def __init__(self, plan: Plan, feed: Feed) -> None:
-        check_test_domains(plan.test_envs, len(feed.sizes))
-        check_splits(feed.sizes, plan.holdout_fraction, plan.test_envs, plan.batch_size)
-        unlabeled = plan.holdout_fraction, plan.uda_holdout_fraction, plan.test_envs
-        check_unlabeled(feed.sizes, *unlabeled, adapts=plan.adapts)
+    def __init__(self, plan: Plan, feed: Feed, splits: Sequence[Split] = ()) -> None:
+        if not splits:
+            check_test_domains(plan.test_envs, len(feed.sizes))
+            check_splits(feed.sizes, plan.holdout_fraction, plan.test_envs, plan.batch_size)
+            unlabeled = plan.holdout_fraction, plan.uda_holdout_fraction, plan.test_envs
+            check_unlabeled(feed.sizes, *unlabeled, adapts=plan.adapts)
         self._plan, self._feed = plan, feed
-        self.splits = [
+        self.splits = splits or [
             split_domain(
                 size, i, plan.trial_seed, plan.holdout_fraction, i in plan.test_envs,
                 plan.uda_holdout_fraction,
@@ -90,7 +98,7 @@ class Schedule:
             scored.append((f"env{i}_out_acc", i, split.outer))
         # DomainBed numbers the unlabeled shares in turn, and not by their domains.
         scored += [(f"env{n}_uda_acc", *part) for n, part in enumerate(self._unlabeled.items())]
-        for key, i, indices in scored:
+        for key, i, indices in (part for part in scored if len(part[2])):
             augmented = i in self.sources and plan.data_augmentation and plan.augment_validation
             seed = plan.seed, _SCORING, step, i
             parts = enumerate(in_batches(indices))
@@ -100,7 +108,8 @@ class Schedule:
         return (self._whole(i, self.splits[i].inner) for i in self.sources)
 
     def validation(self) -> Iterator[Iterator[Batch]]:
-        return (self._whole(i, self.splits[i].outer) for i in self.sources)
+        held = {i: self.splits[i].outer for i in self.sources}
+        return (self._whole(i, images) for i, images in held.items() if len(images))
 
     def _whole(self, domain: int, images: Indices) -> Iterator[Batch]:
         return self._feed.batches(plain_requests(domain, images))

@@ -1,37 +1,43 @@
 """Adds to a trained run the statistics that `check`, `adapt` and unfamiliar images need."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from ..data.domains import Domain
-from ..features.embedding import embed, group_numbers
+from ..config import Settings
+from ..data.copies import clusters_in, groups_of, sketches_of
+from ..data.pixels import thumbnails_of
+from ..features.embedding import blank_features, embed
 from ..features.sampling import even_order
 from ..features.sets import FeatureSet
-from ..features.statistics import SAMPLE_SIZE, Statistics
+from ..features.statistics import SAMPLE_SIZE, Statistics, tally
 from ..hardware import default_device
 from ..methods.registry import all_methods
 from ..model.class_text import TextSettings, text_head
 from ..runs.loading import load_named
+from ..runs.predictions import read_predictions
 from ..runs.saving import write_statistics
 from .activations import activations_for
+from .prepare import RunData
 
 
-def add_statistics(run: Path, domains: Sequence[Domain], test_domains: Collection[int]) -> None:
+def add_statistics(run: Path, data: RunData, trained_with: Settings) -> None:
     """Summarise the stored model's features of an even sample of the source domains' images."""
-    algorithm, model = load_named(run)
+    algorithm, model = load_named(run, precision=trained_with.precision)
     kind, backbone, settings = all_methods()[algorithm], model._backbone, model._settings
     model.to(device := default_device())
-    sources = [domain for i, domain in enumerate(domains) if i not in test_domains]
+    sources = [domain for i, domain in enumerate(data.domains) if i not in data.tests]
     sizes = [len(domain.paths) for domain in sources]
     labels, domain_ids = (
         np.concatenate([d.labels for d in sources]),
         np.repeat(range(len(sizes)), sizes),
     )
     images = np.sort(even_order(labels, domain_ids)[:SAMPLE_SIZE])
+    sketches = np.concatenate([sketches_of(thumbnails_of([domain])) for domain in sources])
     stored = activations_for(kind, backbone, settings, sources, device)
     if stored and stored.block:  # the frozen blocks need not run again
         stored.has_warned = True  # training has said so already if the cache has no room
@@ -45,9 +51,23 @@ def add_statistics(run: Path, domains: Sequence[Domain], test_domains: Collectio
     else:
         features = embed(model, sources, images)
     if features.x.ndim != 2:  # a user's own model may hand its head more than one vector
-        return
-    features = replace(features, groups=group_numbers(sources, features))
+        return write_statistics(run, model, Statistics(seen=(sketches, labels)))
+    groups = np.array(groups_of(sources), object)[images]
+    features = replace(features, groups=clusters_in(sketches[images], labels[images], [*groups]))
     text = None
     if isinstance(settings, TextSettings) and kind.reads_text(backbone, model.classes, settings):
         text = text_head(backbone, model.classes, settings)[0]
-    write_statistics(run, model, Statistics.of(features, len(model.classes), text))
+    found = Statistics.of(
+        features, sketches[images], len(model.classes), text, blank_features(model)
+    )
+    held_out = _held_out(run, [i for i in range(len(data.domains)) if i not in data.tests])
+    write_statistics(run, model, replace(found, held_out=held_out, seen=(sketches, labels)))
+
+
+def _held_out(run: Path, sources: Sequence[int]) -> Tensor | None:
+    tallies = [
+        tally(own.labels.numpy(), np.array(number), (own.predicted == own.labels).numpy())
+        for number, i in enumerate(sources)
+        if (own := read_predictions(run, f"env{i}_out"))
+    ]
+    return torch.cat(tallies) if tallies else None

@@ -5,26 +5,30 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from difflib import get_close_matches
+from itertools import compress
 from pathlib import Path
 from typing import Any
-from unicodedata import normalize
 
 import numpy as np
 import torch
 
 from ..config import Settings
-from ..data.copies import clusters_of, group_mates, near_copies
+from ..data.copies import clusters_in, groups_of, sketches_of
 from ..data.domains import NO_DOMAIN, Domain
+from ..data.images import THUMBNAIL, Plane
+from ..data.names import match_classes
+from ..data.pixels import thumbnails_of
 from ..data.reading import readable
 from ..data.splits import Indices
 from ..display import notify
 from ..errors import InputError
 from ..features.embedding import embed, logits_of
 from ..model.classifier import Classifier
-from ..runs.folder import AUTO, RunFolder
+from ..runs.folder import AUTO, RECORDS, RunFolder
 from ..runs.identity import FILES_KEY
 from ..runs.predictions import Predictions
 from ..runs.promises import promise_of
+from ..runs.saving import SEEN, read_seen
 from ..runs.scores import from_logits, part_of, scores_of
 
 _CONFUSIONS = 5  # how many are reported
@@ -40,30 +44,34 @@ def score_run(
     allow_unknown: bool,
 ) -> list[dict[str, Any]]:
     """Return the scores of each domain, and last those of all the images."""
-    if (splits := {domain.split for domain in domains}) & {"train", "valid"}:
+    if (splits := {domain.split for domain in domains}) & {"train", "valid", "rest"}:
         role = "test" if "test" in splits else "valid" if "valid" in splits else "train"
         domains = [domain for domain in domains if domain.split in (role, None)]
-        caveat = "" if role == "test" else ", and fit and auto train on it"
-        notify(f"only the {role} split is scored{caveat}. To score another, pass its folder")
+        notify(f"only the {role} split is scored. To score another, pass it alone")
     promise = promise_of(run)
     names, numbers = _class_numbers(classes, model.classes, allow_unknown)
-    domains, notes = readable(domains, (), reading)
-    domains = [domain for domain in domains if domain.paths]
+    domains, notes = readable(domains, (), reading, [Plane(model.image_size), THUMBNAIL])
     if not any((numbers[domain.labels] < len(model.classes)).any() for domain in domains):
         raise InputError("the data has no readable image of the model's classes")
-    if seen := _trained_on(run, domains):
-        notes.append(f"the model was trained on {', '.join(seen)}, which flatters those scores")
-    if alike := [d.name for d in domains if d.name not in seen and _is_like_source(run, d)]:
-        notes.append(f"the model may have been trained on {', '.join(alike)}: same name and size")
+    is_new = _is_new(run.parent if run.is_file() else run, model, domains, numbers, notes)
+    if not is_new.any():
+        raise InputError("the model was trained or adapted on all these images: give it others")
+    if not is_new.all():
+        notes.append(
+            f"{(~is_new).sum():,} images are left out: the model was trained or adapted on them"
+        )
     for note in notes:
         notify(note)
 
-    features = embed(model, domains)
+    features = embed(model, domains, np.flatnonzero(is_new))
     logits, labels = logits_of(model, features), numbers[features.y.numpy()]
     if only_present:
         logits[:, np.setdiff1d(range(len(model.classes)), labels)] = -torch.inf
     predictions, known = from_logits(logits, labels), labels < len(model.classes)
-    clusters = clusters_of(len(labels), near_copies(domains, features.x), group_mates(domains))
+    if not known.any():
+        raise InputError("the model was trained or adapted on all these images of its classes")
+    groups = [*compress(groups_of(domains), is_new)]
+    clusters = clusters_in(thumbnails_of(domains)[is_new], labels, groups)
     masks = {d.name: known & (features.domains == i) for i, d in enumerate(domains)}
     total = "all"
     while total in masks:  # a domain has that name
@@ -107,16 +115,14 @@ def _class_numbers(
     classes: Sequence[str], known: Sequence[str], allow_unknown: bool
 ) -> tuple[list[str], Indices]:
     """Return the known names followed by the unknown ones, and each class's place among them."""
-    numbers = {normalize("NFC", name): i for i, name in enumerate(known)}
-    unknown = [name for name in classes if normalize("NFC", name) not in numbers]
+    unknown, numbers = match_classes(classes, known)
     if unknown and not (allow_unknown and len(unknown) < len(classes)):
         shown = ", ".join(name + _suggestion(name, known) for name in unknown[:10])
         remedy = "rename them, or pass --allow-unknown-classes to report them apart"
         if len(unknown) == len(classes):
             remedy = f"it knows only {', '.join(known)[:300]}"
         raise InputError(f"the model lacks {len(unknown)} of the data's classes, {shown}: {remedy}")
-    numbers |= {normalize("NFC", name): len(known) + i for i, name in enumerate(unknown)}
-    return [*known, *unknown], np.array([numbers[normalize("NFC", name)] for name in classes])
+    return [*known, *unknown], np.array(numbers)
 
 
 def _suggestion(name: str, known: Sequence[str]) -> str:
@@ -128,6 +134,23 @@ def _suggestion(name: str, known: Sequence[str]) -> str:
     }
     close = get_close_matches(name.casefold(), similar, n=1, cutoff=0.85)
     return f" (did you mean {similar[close[0]]!r}?)" if close else ""
+
+
+def _is_new(
+    run: Path, model: Classifier, domains: Sequence[Domain], numbers: Indices, notes: list[str]
+) -> np.ndarray:
+    """Say of each image whether the model has learned neither from it nor from a copy of it."""
+    if (seen := read_seen(run, model)) is None:
+        if Path(run, RECORDS).exists() or model._adaptation:
+            notes.append(f"{run} has no {SEEN}, so only whole training domains are recognised")
+        whole = _trained_on(run, domains)
+        is_new = [not (d.name in whole or _is_like_source(run, d)) for d in domains]
+        return np.repeat(is_new, [len(domain.paths) for domain in domains])
+    sketches = np.concatenate([seen[0], sketches_of(thumbnails_of(domains))])
+    clusters = clusters_in(
+        sketches, np.concatenate([seen[1], *(numbers[d.labels] for d in domains)])
+    )
+    return ~np.isin(clusters[len(seen[0]) :], clusters[: len(seen[0])])
 
 
 def _trained_on(run: Path, domains: Sequence[Domain]) -> list[str]:

@@ -53,7 +53,7 @@ def serve(grid: Grid, path: Path) -> None:
     run = RunFolder(path.parent / Path(file.out).expanduser())
     if not run.has_begun:
         refuse_ignored(find_method(file.algorithm, federated=True), file.hparams, federated=True)
-    given = as_begun(file.algorithm, file.hparams, run)
+    given = as_begun(file.algorithm, file.hparams, run, own_images=True)
     task = make_task(file.algorithm, classes, given, (), rounds=file.rounds, seed=file.seed)
     request = Request(
         algorithm=file.algorithm,
