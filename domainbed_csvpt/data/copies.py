@@ -67,11 +67,12 @@ def clusters_in(
     same, near = [equal, with_first_equal(groups)], [equal[:0]]
     for rows, others in _candidates(sketches[kept], pictures is not sketches):
         rows, others = kept[rows], kept[others]
-        pairs = np.stack(np.broadcast_arrays(rows[:, None], others), axis=2)
-        is_same, is_near, is_turned = _compare(_planes(sketches[rows]), _planes(sketches[others]))
-        same.append(pairs[is_same & (~is_turned | (labels[rows, None] == labels[others]))])
         if pictures is not sketches:
-            near += [pairs[is_near], _aligned_pairs(pictures, rows, others)]
+            near.append(_aligned_pairs(pictures, rows, others))
+        others = others[:, : _NEIGHBOURS + 1]
+        is_same, is_turned = _compare(_planes(sketches[rows]), _planes(sketches[others]))
+        found, ranks = (is_same & (~is_turned | (labels[rows, None] == labels[others]))).nonzero()
+        same.append(np.c_[rows[found], others[found, ranks]])
     pairs = np.concatenate(near)
     pairs = pairs[labels[pairs[:, 0]] == labels[pairs[:, 1]]]
     clusters = _linked(len(pictures), pairs)
@@ -179,8 +180,8 @@ def _planes(pictures: Rows) -> Tensor:
     return torch.from_numpy(pictures).movedim(-1, -3).float()
 
 
-def _compare(own: Tensor, others: Tensor) -> tuple[Rows, ...]:
-    """Say which neighbours are the same picture, which are near copies, and which were turned."""
+def _compare(own: Tensor, others: Tensor) -> tuple[Rows, Rows]:
+    """Say which of each sketch's neighbours are the same picture, and which had to be turned."""
     views = _symmetries(own)
     scores = _unit(others.mean(2), 2) @ _unit(views.mean(2), 2).mT
     best = (scores + 0.02 * (torch.arange(8) == 0)).argmax(2)  # a picture may be symmetric
@@ -194,10 +195,7 @@ def _compare(own: Tensor, others: Tensor) -> tuple[Rows, ...]:
     distances = (2 - 2 * alike).clamp(min=0).sqrt()
     stands_out = distances <= _SHARE_OF_FURTHEST * distances.amax(1, keepdim=True)
     limit = torch.where(stands_out, _MOST_DIFFERENCE, _ALWAYS_SAME)
-    is_alike = alike >= _SAME_PATTERN
-    return tuple(
-        x.numpy() for x in (is_alike & (largest <= limit), is_alike & stands_out, best > 0)
-    )
+    return ((alike >= _SAME_PATTERN) & (largest <= limit)).numpy(), (best > 0).numpy()
 
 
 def _unit(images: Tensor, start: int = 1) -> Tensor:

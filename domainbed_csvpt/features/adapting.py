@@ -1,5 +1,6 @@
 """Adapts a head to a new site by expectation-maximisation, with few labels or none."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -121,6 +122,8 @@ def adapt(head: Head, statistics: Sources, site: FeatureSet) -> Adaptation:
     """
     start, is_labelled = _Start(head, statistics), site.y.numpy() != UNLABELLED
     adds_classes = len(statistics.means) > head.out_features
+    if not is_labelled.any() and _may_be_one_class(statistics, site):
+        return Adaptation(None, 0.0)
     drifted = _has_drifted(statistics.sample, site)
     on_sources = list(_source_trials(start, site)) if drifted else []
     on_site = [
@@ -154,6 +157,24 @@ def with_classes(statistics: Sources, n_classes: int) -> Sources:
     extra = n_classes - len(statistics.means)
     means, counts = F.pad(statistics.means, (0, 0, 0, extra)), F.pad(statistics.counts, (0, extra))
     return replace(statistics, means=means, counts=counts, text=None if extra else statistics.text)
+
+
+def _may_be_one_class(sources: Sources, site: FeatureSet) -> bool:
+    """Return whether the site varies along the class means about as little as one class does.
+
+    Its shift can't then be told from its class, and the iterations would split that class up.
+    """
+    root = torch.linalg.cholesky(shrunk(sources.covariance, sources.counts).double())
+    residuals = sources.sample.unit - sources.means[sources.sample.y]
+    means, own, usual = (
+        torch.linalg.solve_triangular(root, (x - x.mean(0)).double().T, upper=False).T
+        for x in (sources.means[sources.counts > 0], site.unit, residuals)
+    )
+    axes = torch.linalg.svd(means, full_matrices=False)[2][: min(len(means) - 1, len(root) // 2)].T
+    along = [(x @ axes).square().sum() for x in (own, usual)]
+    odds = [a / (x.square().sum() - a) for a, x in zip(along, (own, usual), strict=True)]
+    by_chance = math.sqrt(2 / len(site) / axes.shape[1])
+    return bool(odds[0] / odds[1] < max(1 + by_chance, (means @ axes).square().mean() / 4))
 
 
 def _has_drifted(known: FeatureSet, site: FeatureSet) -> bool:

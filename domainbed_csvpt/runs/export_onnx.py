@@ -16,7 +16,7 @@ from ..model.classifier import Classifier
 from .export_folder import load_finished
 
 TOLERANCE = 1e-4
-_OPSET = 18
+_OPSET = 20  # before it, GELU is several operations, and OpenCV crashes as it joins them
 _MAX_BYTES = 2**31  # of a protobuf message
 
 
