@@ -20,7 +20,6 @@ import torch
 from tabulate import tabulate
 from torch import Tensor
 
-from domainbed_csvpt.automl.estimate import top1_temperature
 from domainbed_csvpt.automl.heads import (
     AVERAGE,
     LOGISTIC,
@@ -32,13 +31,14 @@ from domainbed_csvpt.automl.heads import (
 )
 from domainbed_csvpt.backbones import Backbone, load_backbone
 from domainbed_csvpt.data.reading import list_data
-from domainbed_csvpt.features.adapting import UNLABELLED, adapt, with_site
+from domainbed_csvpt.features.adapting import UNLABELLED, adapt
 from domainbed_csvpt.features.checking import check
 from domainbed_csvpt.features.embedding import blank_features, embed
-from domainbed_csvpt.features.heads import DEFAULT_STRENGTH, fit_text
+from domainbed_csvpt.features.familiar import Familiar
+from domainbed_csvpt.features.heads import DEFAULT_STRENGTH, fit_text, top1_temperature
 from domainbed_csvpt.features.sampling import occurrences
 from domainbed_csvpt.features.sets import FeatureSet
-from domainbed_csvpt.features.statistics import Statistics
+from domainbed_csvpt.features.statistics import SAMPLE_SIZE, Sources, tally
 from domainbed_csvpt.model.class_text import TextSettings, text_head
 from domainbed_csvpt.model.classifier import Classifier
 from domainbed_csvpt.model.heads import Head
@@ -46,9 +46,9 @@ from domainbed_csvpt.plots import new_figure, render
 from domainbed_csvpt.runs.sites import embed_images
 
 BACKBONE, LABELS = "clip-b32", 5
-DRAWS, LABELLED_DRAWS = 3, 2
+DRAWS, LABELLED_DRAWS, CHECKS = 3, 2, 10
 SETTINGS = TextSettings(backbone=BACKBONE)
-GAINS = ("no labels", "two classes", "one class at 80%", "5 labels", "5 labels and the rest")
+GAINS = ("no labels", "two classes", "one class at 80%", "one class", "5 labels")
 
 
 def read(place: Path, backbone: Backbone) -> tuple[FeatureSet, Head]:
@@ -93,8 +93,8 @@ def hidden(features: FeatureSet) -> FeatureSet:
     return replace(features, labels=np.full(len(features), UNLABELLED))
 
 
-def flagged(statistics: Statistics, x: Tensor) -> float:
-    return 100 * float((statistics.unfamiliarity(x) > 1).float().mean())
+def flagged(familiar: Familiar, x: Tensor) -> float:
+    return 100 * float((familiar(x) > 1).float().mean())
 
 
 def measure(
@@ -108,20 +108,19 @@ def measure(
 ) -> dict:
     """Return each figure at one hidden domain, as the mean over the draws."""
     random, found, n_classes = np.random.default_rng(seed), defaultdict(list), names.out_features
-    head, text = auto_head(sources, names), names.weight.data
-    statistics = Statistics.of(sources, n_classes, text, calibrated=True)
-    statistics = replace(statistics, blanks=blanks)
+    head = auto_head(sources, names)
+    statistics = Sources.of(sources, n_classes)
+    familiar = Familiar.of(statistics.sample, blanks)
 
     def record(name: str, given: FeatureSet, scored: FeatureSet) -> None:
         began = time.process_time()
-        result = adapt(head, statistics, given)
+        result = adapt(head, statistics, given, familiar.compare(given.x)[1])
         found["CPU seconds of adapt"].append(time.process_time() - began)
         new = result.head or head
         found[name].append(balanced(new, scored) - balanced(head, scored))
         found[f"{name}, plain accuracy"].append((hits(new, scored) - hits(head, scored)).mean())
         found[f"{name}, % declined"].append(100 * (result.head is None))
-        if name == "no labels":
-            found["no labels, promised"].append(100 * max(result.expected_gain or 0, 0))
+        found[f"{name}, worst"] = [min(found[name])]
 
     found["balanced accuracy before"].append(balanced(head, site))
     record("no labels", hidden(site), site)
@@ -132,6 +131,7 @@ def measure(
         record("two classes", hidden(two), two)
         most = shuffled[(y == first) | (np.cumsum(y != first) <= (y == first).sum() // 4)]
         record("one class at 80%", hidden(most), most)
+        record("one class", hidden(shuffled[y == first]), shuffled[y == first])
         if number >= LABELLED_DRAWS:
             continue
         is_given = occurrences(y) < np.minimum(LABELS, np.bincount(y)[y] - 1)
@@ -143,50 +143,53 @@ def measure(
             for kind, own in (("auto's default", heads[AVERAGE]), ("logistic", heads[LOGISTIC])):
                 found[f"5 labels {name}, {kind}"].append(balanced(own, rest) - balanced(head, rest))
 
-    truth, findings = hits(head, site).mean(), check(statistics, site, head(site.x))
-    low, high = findings["expected_range"]
-    is_held = random.random(len(sources)) < 0.2
-    held, partial = sources[is_held], Statistics.of(sources[~is_held], n_classes, text)
-    partial = replace(partial, blanks=blanks)
-    held_out = hits(partial_head := heads_of(sources[~is_held], names)[AVERAGE], held).mean()
-    at_home = check(partial, held, partial_head(held.x))
+    # A fifth of the sources gives the held-out accuracy, and another is a site like them.
+    fifth = random.integers(5, size=len(sources))
+    trained, held, home = sources[fifth > 1], sources[fifth == 0], sources[fifth == 1]
+    own, partial = heads_of(trained, names)[AVERAGE], Sources.of(trained, n_classes).sample
+    scores = tally(held.y.numpy(), held.domains, hits(own, held) > 0)
+    known = Familiar.of(partial, blanks)
+    for name, images, size in (
+        *(("the site", site, size) for size in (len(site), 30, 10)),
+        *(("source images", home, size) for size in (len(home), 30)),
+    ):
+        name += "" if size == len(images) else f", {size} of them"
+        for _ in range(CHECKS):
+            part = images[random.permutation(len(images))[:size]]
+            findings, truth = check(known, scores, part, own(part.x)), hits(own, part).mean()
+            low, high = findings["expected_range"] or (0, 1)
+            found[f"check, {name}: % with a figure"].append(100 * findings["trusted"])
+            found[f"check, {name}: % with a range that is too high"].append(
+                100 * (truth < 100 * low)
+            )
+            found[f"check, {name}: % with a range that is too low"].append(
+                100 * (truth > 100 * high)
+            )
     is_seen = random.random(len(site)) < 0.7
-    adapted = with_site(statistics, hidden(site[is_seen]), head(site[is_seen].x).argmax(1))
+    adapted = familiar.with_site(site[is_seen][:SAMPLE_SIZE])
     figures = found | {
-        "accuracy": truth,
-        "check's estimate": 100 * findings["expected_accuracy"],
-        "check's error": abs(100 * findings["expected_accuracy"] - truth),
-        "held-out accuracy's error": abs(held_out - truth),
-        "% of ranges that hold": 100 * (low <= truth / 100 <= high),
-        "width of the range": 100 * (high - low),
-        "% trusted": 100 * findings["trusted"],
-        "% drifted": 100 * findings["drifted"],
-        "% drifted, held-out source images": 100 * at_home["drifted"],
-        "check's error, held-out source images": abs(100 * at_home["expected_accuracy"] - held_out),
-        "% flagged: other datasets": flagged(statistics, strangers),
-        "% flagged: black and white frames": flagged(statistics, frames[:2]),
-        "% flagged: noisy dark and bright frames": flagged(statistics, frames[2:]),
-        "% flagged: held-out source images": flagged(partial, held.x),
-        "% flagged: the site": flagged(statistics, site.x),
+        "accuracy": hits(head, site).mean(),
+        "% flagged: other datasets": flagged(familiar, strangers),
+        "% flagged: black and white frames": flagged(familiar, frames[:2]),
+        "% flagged: noisy dark and bright frames": flagged(familiar, frames[2:]),
+        "% flagged: held-out source images": flagged(known, home.x),
+        "% flagged: the site": flagged(familiar, site.x),
         "% flagged: the site's other images, after adapt": flagged(adapted, site[~is_seen].x),
     }
     return {name: round(float(np.mean(values)), 2) for name, values in figures.items()}
 
 
 def draw(records: dict[str, list[dict]]) -> bytes:
-    with new_figure(9, 3.4) as figure:
-        left, right = figure.subplots(1, 2, width_ratios=[2, 1])
+    with new_figure(7, 3.4) as figure:
+        axes = figure.subplots()
         for number, (dataset, rows) in enumerate(records.items()):
             places = np.arange(len(GAINS)) + 0.8 * ((number + 0.5) / len(records) - 0.5)
             gains = [np.mean([row[key] for row in rows]) for key in GAINS]
-            left.bar(places, gains, 0.8 / len(records), label=dataset)
-            right.scatter(*([row[key] for row in rows] for key in ("accuracy", "check's estimate")))
-        left.set_xticks(range(len(GAINS)), GAINS)
-        left.set(title="What adapt gains", ylabel="points of balanced accuracy")
-        left.axhline(0, color="black", linewidth=0.8)
-        left.legend()
-        right.axline((50, 50), slope=1, color="grey", linewidth=0.8)
-        right.set(title="What check expects", xlabel="true accuracy (%)", ylabel="estimate (%)")
+            axes.bar(places, gains, 0.8 / len(records), label=dataset)
+        axes.set_xticks(range(len(GAINS)), GAINS)
+        axes.set(title="What adapt gains", ylabel="points of balanced accuracy")
+        axes.axhline(0, color="black", linewidth=0.8)
+        axes.legend()
         return render(figure, "png")
 
 
@@ -199,7 +202,7 @@ def main(out: Path, *places: Path) -> None:
     # As a camera gives them: with a little noise, and not quite black or white.
     noisy = [random.normal(level, 2, (224, 224, 3)).clip(0, 255) for level in (6, 249)]
     pixels = [np.full((224, 224, 3), 0), np.full((224, 224, 3), 255), *noisy]
-    frames = embed_images(frozen, [frame.astype(np.uint8) for frame in pixels]).x
+    frames = embed_images(frozen, [frame.astype(np.uint8) for frame in pixels])[0].x
     blanks = blank_features(frozen)
     records = {}
     for name, (features, names) in datasets.items():
@@ -214,13 +217,14 @@ def main(out: Path, *places: Path) -> None:
 
 def write(records: dict[str, list[dict]], out: Path) -> None:
     table = [
-        [key, *means, np.mean(means)]
+        [key, *means, summary(means)]
         for key in next(iter(records.values()))[0]
-        for means in [[np.mean([row[key] for row in rows]) for rows in records.values()]]
+        for summary in [np.min if key.endswith("worst") else np.mean]
+        for means in [[summary([row[key] for row in rows]) for rows in records.values()]]
     ]
     out.mkdir(parents=True, exist_ok=True)
     (out / "records.json").write_text(json.dumps(records, indent=1) + "\n")
-    (out / "tables.md").write_text(tabulate(table, ["", *records, "mean"], "pipe", ".1f") + "\n")
+    (out / "tables.md").write_text(tabulate(table, ["", *records, "all"], "pipe", ".1f") + "\n")
     (out / "adapt.png").write_bytes(draw(records))
 
 

@@ -16,7 +16,7 @@ from domainbed_csvpt.errors import InputError
 from domainbed_csvpt.features.adapting import UNLABELLED, adapt, with_classes
 from domainbed_csvpt.features.checking import check
 from domainbed_csvpt.features.familiar import Familiar
-from domainbed_csvpt.features.heads import fit_logistic, fit_text_lda, text_weight
+from domainbed_csvpt.features.heads import fit_logistic, fit_text_lda
 from domainbed_csvpt.features.sampling import even_order
 from domainbed_csvpt.features.sets import FeatureSet
 from domainbed_csvpt.features.statistics import Sources, tally
@@ -71,8 +71,9 @@ def test_text_lda_is_the_formula():
 
 def test_misleading_names_get_no_weight_and_too_few_images_get_the_default():
     text = F.normalize(torch.tensor(MEANS[:CLASSES]).float()).roll(1, 0)
-    assert text_weight(draw(0, shift=0) + draw(1, shift=0), CLASSES, text) == 0
-    assert text_weight(draw(0, (1,) * CLASSES), CLASSES, text) == 0.2
+    for features, weight in (draw(0, shift=0) + draw(1, shift=0), 0), (draw(0, (1,) * 4), 0.2):
+        chosen, given = (fit_text_lda(features, CLASSES, text, w) for w in (None, weight))
+        torch.testing.assert_close(chosen.weight, given.weight)
 
 
 @pytest.mark.parametrize("fit_head", [fit_text_lda, fit_logistic])
@@ -94,7 +95,7 @@ def test_every_prefix_of_the_order_is_even_over_classes_and_domains():
 
 def test_adapting_without_labels_undoes_a_shift(trained):
     site = draw(3, shift=2)
-    found = adapt(*trained, unlabelled(site))
+    found = adapt(*trained, unlabelled(site), True)
     assert accuracy(found.head, site) > accuracy(trained[0], site) + 0.1
 
 
@@ -103,17 +104,22 @@ def test_adapting_without_labels_undoes_a_shift(trained):
 )
 def test_adapting_does_no_harm_at_a_lopsided_site(counts, trained):
     site = draw(3, counts, shift=0.6)
-    head = adapt(*trained, unlabelled(site)).head or trained[0]
+    head = adapt(*trained, unlabelled(site), True).head or trained[0]
     assert accuracy(head, site) >= accuracy(trained[0], site) - 0.01
 
 
-def test_it_declines_at_a_site_that_it_was_trained_on(trained):
-    assert adapt(*trained, unlabelled(draw(1, (90, 20, 0, 5), seed=1))).head is None
+def test_it_declines_at_a_site_that_it_was_trained_on(trained, familiar):
+    site = unlabelled(draw(1, (90, 20, 0, 5), seed=1))
+    assert adapt(*trained, site, familiar.compare(site.x)[1]).head is None
+
+
+def test_a_few_labels_of_one_class_change_no_head(trained):
+    assert adapt(*trained, draw(3, (0, 5), shift=2), True).head is None
 
 
 def test_a_few_labels_adapt_and_add_a_class(trained):
     head, statistics = trained
-    new = adapt(head, with_classes(statistics, 5), draw(3, (5,) * 5, seed=1, shift=2)).head
+    new = adapt(head, with_classes(statistics, 5), draw(3, (5,) * 5, seed=1, shift=2), True).head
     assert accuracy(new, draw(3, (0, 0, 0, 0, 99), shift=2)) > 0.7
     assert accuracy(new, site := draw(3, shift=2)) > accuracy(head, site) + 0.1
 

@@ -200,12 +200,9 @@ class Search:
         frozen = Classifier(self.backbone, self.classes, self._settings(recipe), head)
         model, features = prompted or (frozen, self.features)
         if len(features):
-            text = None if self._names is None else self._names.weight.data
             sketches = sketches_of(self.sample.thumbnails(len(self.features)))
             blanks, right = blank_features(model), None
-            found = Statistics.of(
-                features, sketches[: len(features)], len(self.classes), text, blanks
-            )
+            found = Statistics.of(features, sketches[: len(features)], len(self.classes), blanks)
             if held_out:
                 images, logits = joined(held_out)
                 own = self.features[images]

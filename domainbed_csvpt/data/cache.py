@@ -6,7 +6,7 @@ import os
 import shutil
 from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -48,8 +48,10 @@ class ImageCache:
     def locked(self, name: str) -> Iterator[None]:
         """Hold the lock `name` while writing to the cache. If it is deleted, the writing ends."""
         try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            with FileLock(self.folder / name), suppress(FileNotFoundError):
+            lock = (
+                FileLock(self.folder / name) if self.limit else nullcontext()
+            )  # it makes the folder
+            with lock, suppress(FileNotFoundError):
                 yield
         except OSError as error:
             raise InputError(

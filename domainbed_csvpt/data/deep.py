@@ -90,10 +90,14 @@ def range_of(levels: np.ndarray) -> list[float] | None:
 
 
 def outside(levels: Sequence[float], value_range: Range) -> str | None:
-    """Return the cause if the range would cut off much of an image with these `LEVELS`."""
+    """Return the cause if the range would cut off or flatten an image with these `LEVELS`."""
     low, high = _range_for(value_range, *levels[1:])
     # A narrow band has no natural ends, so warmer and colder images are to be expected.
-    if max(low - levels[0], levels[1] - high) <= (3 if low else 0.25) * (high - low):
+    is_flat = not value_range and levels[0] > high / 16 and 0 < levels[1] - levels[0] < high / 64
+    if (
+        max(low - levels[0], levels[1] - high) <= (3 if low else 0.25) * (high - low)
+        and not is_flat
+    ):
         return None
     return (
         f"its values run from {levels[0]:g} to {levels[1]:g}, and black to white is {low:g} to "
@@ -102,14 +106,14 @@ def outside(levels: Sequence[float], value_range: Range) -> str | None:
 
 
 def refuse_faint(levels: np.ndarray, value_range: Range, place: str, names: Sequence[str]) -> None:
-    """Raise if these deep images would all be dark or flat. One such image tells nothing.
+    """Raise if over a quarter of these images are deep, and all of those would be dark or flat.
 
     `names` are how the user gives the bit depth and the range.
     """
-    low, high = levels[:, 0].min(initial=np.inf), levels[:, 1].max(initial=0)
-    if len(levels) > 1:
-        black, white = _range_for(value_range, high, levels[:, 2].max())
-        if black == 0 and (high < white / 4 or high - low < white / 32):
+    if 4 * len(deep := levels[levels[:, 2] > 0]) > len(levels):
+        low, high = deep[:, 0].min(), deep[:, 1].max()
+        black, white = _range_for(value_range, high, deep[:, 2].max())
+        if black == 0 and low < high and (high < white / 4 or high - low < white / 32):
             bits = next((bits for bits in (8, 10, 12, 14) if high < 2**bits), 16)
             raise InputError(
                 f"the deep images in {place} have values from {low:g} to {high:g}, and black to "

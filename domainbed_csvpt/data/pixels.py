@@ -6,7 +6,6 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
@@ -64,31 +63,31 @@ class Pixels:
 
         Return the error of each unreadable image, and how many were reached by the deadline.
         """
-        causes, pending, cache = {}, {}, self._cache
+        causes, pending = {}, {}
         if not self._lacking(domain, needed):
             return {}, len(domain.paths)
         # A second process waits here, and then finds the planes stored.
         with (
-            cache.locked(f".csvpt-images-{domain.place[:2]}.lock") if cache.limit else nullcontext()
+            self._cache.locked(f".csvpt-images-{domain.place[:2]}.lock"),
+            refusing_truncated_files(),
         ):
             self.refresh()
             lacking = self._lacking(domain, needed)
             found = zip(lacking, prefetched(partial(self._decoded, domain), lacking), strict=True)
-            bar = progress_bar(found, desc="Checking", total=len(lacking), unit="image")
-            with refusing_truncated_files(), bar:
-                for image, result in bar:
-                    if isinstance(result, str):
-                        causes[image] = result
-                    else:
-                        pending[result[0]] = result[1]
-                    is_late = time.monotonic() >= deadline
-                    if pending and (is_late or len(pending) == _CHUNK or image == lacking[-1]):
-                        for plane, store in self._stores.items():
-                            new = {k: own[plane] for k, own in pending.items() if k not in store}
-                            store.write(domain, new)
-                        pending.clear()
-                    if is_late or not any(map(self._has_room, needed)):
-                        return causes, image + 1
+            for image, result in progress_bar(found, desc="Checking", total=len(lacking)):
+                if isinstance(result, str):
+                    causes[image] = result
+                else:
+                    pending[result[0]] = result[1]
+                is_late = time.monotonic() >= deadline
+                if is_late or len(pending) == _CHUNK or image == lacking[-1]:
+                    for p, store in self._stores.items():
+                        store.write(
+                            domain, {k: own[p] for k, own in pending.items() if k not in store}
+                        )
+                    pending.clear()
+                if is_late or not any(map(self._has_room, needed)):
+                    return causes, image + 1
         return causes, len(domain.paths)
 
     def read(self, domain: Domain, images: Iterable[int], plane: Plane) -> Rows:
@@ -125,11 +124,10 @@ class Pixels:
 
 def thumbnails_of(domains: Sequence[Domain]) -> Rows:
     """Return [images, side, side, 3] bytes for the search for copies."""
-    pixels, shape = Pixels(domains, [THUMBNAIL]), THUMBNAIL.row["pixels"].shape
-    images = [(domain, i) for domain in domains for i in range(len(domain.paths))]
-    found = np.empty((len(images), *shape), np.uint8)
+    pixels = Pixels(domains, [THUMBNAIL])
     for domain in domains:
         pixels.fill(domain, [THUMBNAIL])
-    for number, (domain, image) in enumerate(images):
-        found[number] = pixels.read(domain, [image], THUMBNAIL)["pixels"]
-    return found
+    rows = (
+        pixels.read(d, [i], THUMBNAIL)["pixels"][0] for d in domains for i in range(len(d.paths))
+    )
+    return np.fromiter(rows, THUMBNAIL.row["pixels"], sum(len(d.paths) for d in domains))

@@ -98,12 +98,11 @@ def readable(
         found = settings.changed(value_range=ends)
         return readable(domains, classes, found, planes, deadline=deadline)
     for domain, own in zip(kept, levels, strict=True):
-        for i in (deep := np.flatnonzero(own[:, 2]).tolist()):
+        for i in np.flatnonzero(own[:, 2]).tolist():
             if cause := outside(own[i], ends):
                 causes[domain.paths[i]] = f"can't read the image {domain.paths[i]} ({cause})"
-        # A few dark images among ordinary ones are no fault.
-        if not settings.bit_depth and 4 * len(deep) > len(own):
-            refuse_faint(own[deep], ends, domain.root, ("bit_depth=", "value_range="))
+        if not settings.bit_depth:
+            refuse_faint(own, ends, domain.root, ("bit_depth=", "value_range="))
     if causes and not settings.skip_unreadable:
         more = f"; and {len(causes) - _MOST_NAMED:,} more" if len(causes) > _MOST_NAMED else ""
         raise InputError(

@@ -10,11 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .familiar import DOMAINS, Familiar, mixture
+from .familiar import DOMAINS, Familiar
 from .sets import FeatureSet
 
 _Z = 1.2816  # for a range that holds 8 times in 10
-_FAR_SHARE = 0.2  # of unfamiliar images. Clearly more than this is drift.
 _TO_LABEL, _LEAST_SURE = 10, 1000
 
 
@@ -22,15 +21,8 @@ def check(
     familiar: Familiar, held_out: Tensor | None, site: FeatureSet, logits: Tensor
 ) -> dict[str, Any]:
     """Return the findings of `csvpt check` for a site without copies, and the model's logits."""
-    sources = familiar.sources
-    shares, drifted = mixture(sources.centres, sources.sizes, sources.cells, site.unit)
-    far, unfamiliar = (
-        float((f(site.x) > f.threshold).double().mean()) for f in (sources, familiar)
-    )
-    drifted |= far > _FAR_SHARE + 1 / math.sqrt(len(site))
-    accuracy = ends = None
+    (mix, drifted), accuracy, ends = familiar.compare(site.x), None, None
     if held_out is not None and not drifted:
-        mix = dict(zip(sources.cells.unique().tolist(), shares.tolist(), strict=True))
         accuracy, ends = _held_out_accuracy(held_out, mix, len(site))
     confidence = logits.softmax(1).amax(1)
     return {
@@ -38,7 +30,7 @@ def check(
         "expected_range": ends,
         "trusted": accuracy is not None,
         "drifted": drifted,
-        "unfamiliar_share": unfamiliar,
+        "unfamiliar_share": float((familiar(site.x) > familiar.threshold).double().mean()),
         "to_label": [site.paths[i] for i in _worth_labelling(site.unit, confidence)],
     }
 

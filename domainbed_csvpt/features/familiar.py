@@ -21,6 +21,7 @@ FEWEST = 5  # images in a centre
 FLAGGED_SHARE = 0.05  # of fresh images from where the centres' own came
 DOMAINS = 2**20  # a cell's number is its class times this, plus its domain
 _MIXED, _SITE = -1, -2  # the cells of small classes together, and of a site
+_FAR_SHARE = 0.2  # of unfamiliar images. Clearly more than this is drift.
 _DRIFT = 0.005  # the least squared shift that counts, as a share of the variance around the centres
 
 
@@ -64,11 +65,6 @@ class Familiar(nn.Module):
         joined = (torch.cat([getattr(self, n), getattr(new, n)]) for n in self.names[:-1])
         return Familiar(*joined, self.blanks)
 
-    @property
-    def sources(self) -> "Familiar":
-        kept = (getattr(self, name)[self.cells != _SITE] for name in self.names[:-1])
-        return Familiar(*kept, self.blanks)
-
     def forward(self, features: Tensor) -> Tensor:
         distances = _distances(x := F.normalize(features, dim=1), self.centres)
         score = (distances / self.scales).amin(1)
@@ -77,25 +73,30 @@ class Familiar(nn.Module):
         from_blank = (2 * _distances(x, self.blanks).amin(1)).clamp(min=1e-3)
         return torch.maximum(score, distances.amin(1) / from_blank)
 
+    def compare(self, features: Tensor) -> tuple[dict[int, float], bool]:
+        """Return the source cells' shares that come nearest to a site, and whether it has drifted.
 
-def mixture(known: Tensor, sizes: Tensor, cells: Tensor, x: Tensor) -> tuple[Tensor, bool]:
-    """Return the cells' shares that come nearest to the mean of `x`, and whether it has drifted.
-
-    `known` are means of `sizes` images. A site has not drifted merely because it has few of the
-    classes, or is like only one domain.
-    """
-    members = F.one_hot(cells.unique(return_inverse=True)[1]).T * sizes.float()
-    centres, sizes = members @ known / members.sum(1, keepdim=True), members.sum(1)
-    offsets = (centres - x.mean(0)).T.double().numpy()
-    system = np.vstack([offsets, np.ones(len(centres))])  # the last row makes them sum to about 1
-    shares = nnls(system, np.eye(len(system))[-1], maxiter=30 * len(centres))[0]
-    shares /= shares.sum()
-    residuals = x - centres[torch.cdist(x, centres).argmin(1)]
-    covariance = residuals.T.cov(correction=int(len(x) > 1))
-    variance, by_chance = float(covariance.trace()), 1 / len(x) + (shares**2 / sizes.numpy()).sum()
-    # By chance, the squared shift has this mean, and a deviation of the norm times the root of 2.
-    limit = _DRIFT * variance + by_chance * (variance + 3 * float(covariance.norm())) + 1e-10
-    return torch.from_numpy(shares).float(), bool(np.square(offsets @ shares).sum() > limit)
+        So a site has not drifted merely because it has few of the classes, or is like one domain.
+        """
+        kept = (getattr(self, name)[self.cells != _SITE] for name in self.names[:-1])
+        own, x = Familiar(*kept, self.blanks), F.normalize(features, dim=1)
+        cells, numbers = own.cells.unique(return_inverse=True)
+        members = F.one_hot(numbers).T * own.sizes.float()
+        means = members @ own.centres / (sizes := members.sum(1))[:, None]
+        offsets = (means - x.mean(0)).T.double().numpy()
+        system = np.vstack([offsets, np.ones(len(means))])  # the last row makes them sum to about 1
+        shares = nnls(system, np.eye(len(system))[-1], maxiter=30 * len(means))[0]
+        shares /= shares.sum()
+        covariance = (x - means[torch.cdist(x, means).argmin(1)]).T.cov()
+        by_chance, variance = (
+            1 / len(x) + shares**2 @ (1 / sizes.numpy()),
+            float(covariance.trace()),
+        )
+        # By chance, the squared shift goes with the variance, and its deviation with the norm.
+        limit = _DRIFT * variance + by_chance * (variance + 3 * float(covariance.norm())) + 1e-10
+        is_far = (own(x) > self.threshold).float().mean() > _FAR_SHARE + len(x) ** -0.5
+        drifted = bool(is_far or np.square(offsets @ shares).sum() > limit)
+        return dict(zip(cells.tolist(), shares.tolist(), strict=True)), drifted
 
 
 def cells_of(labels: Indices, domains: Indices) -> Indices:

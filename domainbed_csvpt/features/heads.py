@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..model.heads import Head
-from .logistic import STRENGTHS, solutions
+from .logistic import solutions
 from .sampling import balanced_weights, splits
 from .sets import FeatureSet
 
@@ -28,15 +28,13 @@ def fit_text(text: Tensor, scale: float) -> Head:
     return Head.of(F.normalize(text, dim=1), torch.zeros(len(text)), 1 / scale)
 
 
-def fit_logistic(features: FeatureSet, n_classes: int, strength: float | None = None) -> Head:
-    """Fit class-balanced logistic regression.
-
-    Without `strength`, cross-validation chooses the L2 penalty and the temperature.
-    """
-    fit, factor = partial(_logistic_heads, n_classes), 1.0
-    if strength is None:
-        strength, factor = _cross_validate(features, fit, STRENGTHS, DEFAULT_STRENGTH)
-    return fit(features, [strength])[0].with_temperature(factor)
+def fit_logistic(features: FeatureSet, n_classes: int, strength: float = DEFAULT_STRENGTH) -> Head:
+    """Fit class-balanced logistic regression with this L2 penalty."""
+    weights = torch.from_numpy(balanced_weights(features.y.numpy()))
+    [solution] = solutions(
+        features.unit, features.y, weights / weights.sum(), n_classes, [strength]
+    )
+    return Head.of(*solution)
 
 
 def fit_text_lda(
@@ -53,11 +51,6 @@ def fit_text_lda(
     return head.with_temperature(factor * UNIT_SPREAD_TEMPERATURE)
 
 
-def text_weight(features: FeatureSet, n_classes: int, text: Tensor | None) -> float:
-    """Return the text's share that `fit_text_lda` would choose."""
-    return 0.0 if text is None else _choose_text_weight(features, n_classes, text)[0]
-
-
 def _choose_text_weight(
     features: FeatureSet, n_classes: int, text: Tensor | None
 ) -> tuple[float, float]:
@@ -71,12 +64,6 @@ def _choose_text_weight(
     skill = (n_classes * (accuracy + _STANDARD_ERRORS * error) - 1) / (n_classes - 1)
     default = DEFAULT_TEXT_WEIGHT if skill > _LEAST_TEXT_SKILL else 0.0
     return _cross_validate(features, fit, TEXT_WEIGHTS, default)
-
-
-def _logistic_heads(n_classes: int, features: FeatureSet, strengths: Sequence[float]) -> list[Head]:
-    weights = torch.from_numpy(balanced_weights(features.y.numpy()))
-    path = solutions(features.unit, features.y, weights / weights.sum(), n_classes, strengths)
-    return [Head.of(weight, bias) for weight, bias in path]
 
 
 def _text_lda_heads(

@@ -26,15 +26,14 @@ class Sources:
     counts: Tensor  # [classes]
     covariance: Tensor  # [features, features], pooled within the classes
     sample: FeatureSet
-    text: Tensor | None  # [classes, features]: the class names' embeddings
 
     @classmethod
-    def of(cls, features: FeatureSet, n_classes: int, text: Tensor | None = None) -> "Sources":
+    def of(cls, features: FeatureSet, n_classes: int) -> "Sources":
         groups = np.arange(len(features)) if features.groups is None else features.groups
         features = replace(features, x=features.unit, groups=groups, paths=())
         sample = features[even_order(features.y.numpy(), features.domains)[:SAMPLE_SIZE]]
         sample = replace(sample, x=sample.x.half().float())  # as it is stored
-        return cls(*class_moments(features.x, features.y, n_classes), sample, text)
+        return cls(*class_moments(features.x, features.y, n_classes), sample)
 
 
 @dataclass(frozen=True)
@@ -47,11 +46,9 @@ class Statistics:
     seen: tuple[Rows, Indices] | None = None  # the sketch and label of each image that it learned
 
     @classmethod
-    def of(
-        cls, features: FeatureSet, sketches: Rows, n: int, text: Tensor | None, blanks: Tensor
-    ) -> "Statistics":
+    def of(cls, features: FeatureSet, sketches: Rows, n: int, blanks: Tensor) -> "Statistics":
         """Summarise the features of `n` classes. The copies of an image count once."""
-        sources = Sources.of(features[distinct(sketches)], n, text)
+        sources = Sources.of(features[distinct(sketches)], n)
         has_enough = len(sources.sample) >= FEWEST
         return cls(Familiar.of(sources.sample, blanks) if has_enough else None, None, sources)
 
@@ -72,7 +69,7 @@ class Statistics:
             labels, domains, groups = (tensors[f"sample_{name}"].numpy() for name in _COLUMNS)
             both = FeatureSet(tensors["sample"].float(), labels, domains, groups)
             moments = tensors["means"], tensors["counts"], tensors["covariance"]
-            sources = Sources(*moments, sample := both[domains >= 0], tensors.get("text"))
+            sources = Sources(*moments, sample := both[domains >= 0])
             if not familiar and len(sample) >= FEWEST:  # earlier releases stored only the sample
                 blanks = tensors.get("blanks", sample.x[:0])
                 familiar = Familiar.of(sample, blanks).with_site(both[domains < 0])

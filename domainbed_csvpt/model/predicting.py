@@ -102,8 +102,7 @@ def decoded_batches(
         with refusing_truncated_files():
             results = list(prefetched(read, batch))
         levels = np.array([rows[0]["levels"] for rows in results if isinstance(rows, list)])
-        # It takes a whole faint batch to tell, and the first sound one ends the doubt.
-        if may_be_faint and len(levels) > 1 and levels[:, 2].all():
+        if may_be_faint and levels.any():  # the first sound batch ends the doubt
             place = os.path.dirname(batch[0]) if isinstance(batch[0], str) else "memory"
             refuse_faint(levels, ends, place, ("--bit-depth ", "--value-range="))
             may_be_faint = False

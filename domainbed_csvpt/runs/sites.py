@@ -43,7 +43,7 @@ _ADAPTED = (
     "score both models with csvpt evaluate"
 )
 _DECLINED = (
-    "declined to adapt, because its trials showed no safe gain. The new model gives the same "
+    "declined to adapt, because no gain is safe at this site. The new model gives the same "
     "labels, and only treats the site's images as familiar"
 )
 
@@ -91,7 +91,10 @@ def adapt_model(
     if len(site if labelled else _enough(site)) < 2:
         raise InputError("adapt needs more than one image of the site")
     sources = with_classes(statistics.sources, len(classes))
-    found = adapt(_linear_head(model.head, float(site.x.norm(dim=1).mean())), sources, site)
+    drifted = not statistics.familiar or statistics.familiar.compare(site.x)[1]
+    found = adapt(
+        _linear_head(model.head, float(site.x.norm(dim=1).mean())), sources, site, drifted
+    )
     if found.head is None:
         new = copy.deepcopy(model, {id(model._backbone): model._backbone})
     else:

@@ -5,7 +5,6 @@ trained block.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import nullcontext
 from functools import cached_property
 from itertools import chain
 
@@ -109,7 +108,7 @@ class Activations(Embedder):
         if not self._missing(number, view) or (self.block and self.store.is_full):
             return
         # A second process waits here, and then finds the rows stored.
-        with cache.locked(f".csvpt-rows-{domain.place[:2]}.lock") if cache.limit else nullcontext():
+        with cache.locked(f".csvpt-rows-{domain.place[:2]}.lock"):
             self.store.refresh()
             missing = self._missing(number, view)
             with progress_bar(

@@ -17,7 +17,6 @@ from ..features.sets import FeatureSet
 from ..features.statistics import SAMPLE_SIZE, Statistics, tally
 from ..hardware import default_device
 from ..methods.registry import all_methods
-from ..model.class_text import TextSettings, text_head
 from ..runs.loading import load_named
 from ..runs.predictions import read_predictions
 from ..runs.saving import write_statistics
@@ -54,12 +53,7 @@ def add_statistics(run: Path, data: RunData, trained_with: Settings) -> None:
         return write_statistics(run, model, Statistics(seen=(sketches, labels)))
     groups = np.array(groups_of(sources), object)[images]
     features = replace(features, groups=clusters_in(sketches[images], labels[images], [*groups]))
-    text = None
-    if isinstance(settings, TextSettings) and kind.reads_text(backbone, model.classes, settings):
-        text = text_head(backbone, model.classes, settings)[0]
-    found = Statistics.of(
-        features, sketches[images], len(model.classes), text, blank_features(model)
-    )
+    found = Statistics.of(features, sketches[images], len(model.classes), blank_features(model))
     held_out = _held_out(run, [i for i in range(len(data.domains)) if i not in data.tests])
     write_statistics(run, model, replace(found, held_out=held_out, seen=(sketches, labels)))
 
