@@ -2,10 +2,13 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +17,8 @@ from .display import notify
 from .errors import InputError, describe, is_out_of_memory
 from .overrides import overridden
 
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 DEVICE_VARIABLE = "CSVPT_DEVICE"
 
@@ -74,6 +79,21 @@ def check_device(device: torch.device) -> None:
 def usable_cores() -> int:
     """Return how many cores this process may use. On a cluster, the node may have more."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def prefetched(
+    function: Callable[[Item], Result], items: Iterable[Item], most_threads: int = 16
+) -> Iterator[Result]:
+    """Yield `function(item)` for each item in order, computed a few items ahead by threads."""
+    threads = min(usable_cores(), most_threads)
+    with ThreadPoolExecutor(threads) as pool:
+        ahead: deque[Future[Result]] = deque()
+        for item in items:
+            ahead.append(pool.submit(function, item))
+            if len(ahead) > threads:
+                yield ahead.popleft().result()
+        while ahead:
+            yield ahead.popleft().result()
 
 
 def describe_device(device: torch.device | None = None) -> str:

@@ -17,7 +17,7 @@ import open_clip
 from safetensors.torch import save_file
 
 from domainbed_csvpt.cli.commands import main
-from domainbed_csvpt.data.shapes import draw_shapes
+from domainbed_csvpt.cli.demo_shapes import draw_shapes
 
 CLIP = "--set backbone=open_clip:clip"
 FIT = f"--test-domain striped --steps 2 --set batch_size=2 {CLIP}"

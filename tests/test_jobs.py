@@ -17,7 +17,8 @@ from support import (
 )
 
 from domainbed_csvpt import backbones, load
-from domainbed_csvpt.data.feeds import DatasetFeed, ImageFeed
+from domainbed_csvpt.bridge.dataset_feed import DatasetFeed
+from domainbed_csvpt.data.feeds import ImageFeed
 from domainbed_csvpt.methods.base import Method
 from domainbed_csvpt.runs.folder import RunFolder
 

@@ -17,11 +17,11 @@ from torch.testing import assert_close
 
 from domainbed_csvpt import fit, load
 from domainbed_csvpt.backbones import load_backbone
+from domainbed_csvpt.cli.demo_shapes import draw_shapes
 from domainbed_csvpt.config import EVAL_BATCH_SIZE, Settings
 from domainbed_csvpt.data.decoding import open_image
 from domainbed_csvpt.data.folders import read_domains
 from domainbed_csvpt.data.images import Plane, normalise, to_floats
-from domainbed_csvpt.data.shapes import draw_shapes
 from domainbed_csvpt.hardware import resolve_precision
 from domainbed_csvpt.methods.registry import find_method
 from domainbed_csvpt.methods.settings import configure

@@ -15,9 +15,10 @@ from ..config import AUGMENTATIONS, IMAGENET_MEAN, IMAGENET_STD
 from ..data.augment import CROP_AREA, GRAY_CHANCE, JITTER
 from ..data.copies import files_in_two_domains, shared_images
 from ..data.domains import Domain, digest
-from ..data.feeds import DatasetFeed, Feed, ImageFeed
+from ..data.feeds import Feed, ImageFeed
 from ..errors import InputError
 from ..runs.identity import DOMAIN_SIZES_KEY, describe_images
+from .dataset_feed import DatasetFeed
 from .image_folders import DomainImages, benchmark_of
 
 _STEPS = {

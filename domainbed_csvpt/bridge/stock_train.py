@@ -9,7 +9,7 @@ from torch.utils.data import TensorDataset
 
 from ..backbones import Backbone
 from ..config import ALGORITHM_KEY, DOMAINS_KEY, Settings
-from ..data.splits import check_splits, check_unlabeled
+from ..data.splits import check_splits
 from ..errors import InputError
 from ..hardware import asked_device, default_device
 from ..methods.registry import find_method
@@ -19,6 +19,7 @@ from ..runs.identity import SIZES_KEY
 from ..sweep.agreement import join_sweep
 from ..sweep.jobs import is_named_by_sweep
 from ..training.activations import Activations
+from ..training.plan import check_unlabeled
 from .feeds import describe_dataset, domain_of, is_stock_folder
 from .names import running_script
 from .settings import loop_settings

@@ -31,7 +31,7 @@ def demo(
 
     Example: csvpt demo
     """
-    from ..data.shapes import draw_shapes
+    from .demo_shapes import draw_shapes
 
     if card:
         check_output(card)

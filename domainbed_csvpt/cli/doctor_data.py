@@ -12,7 +12,7 @@ from ..data.copies import clusters_in, files_in_two_domains, members_of
 from ..data.domains import NO_DOMAIN, Domain, sizes_of
 from ..data.folders import read_domains
 from ..data.images import THUMBNAIL
-from ..data.listing import EXTENSIONS, files_in, folders_under, subfolders
+from ..data.listing import EXTENSIONS, files_in, subfolders, walk
 from ..data.pixels import thumbnails_of
 from ..data.reading import lacking_classes, list_data, readable
 from ..display import text_table, visible
@@ -118,7 +118,7 @@ def _compared(benchmark: Benchmark, domains: Sequence[Domain], classes: Sequence
 
 def _ignored(data: Path) -> Counter[str]:
     """Count the files that are neither images nor hidden system files, by their suffixes."""
-    names = [name for top in subfolders(data) for f in folders_under(top) for name in files_in(f)]
+    names = [name for top in subfolders(data) for _, files in walk(top) for name in files]
     others = [name for name in names if not name.lower().endswith(EXTENSIONS)] + files_in(data)
     return Counter(Path(name).suffix.lower() or "with no ending" for name in others)
 

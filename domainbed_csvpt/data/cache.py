@@ -5,7 +5,6 @@ import math
 import os
 import shutil
 from collections.abc import Collection, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,7 +16,7 @@ from platformdirs import user_cache_path
 
 from ..errors import InputError
 from ..files import file_digest
-from ..hardware import usable_cores
+from ..hardware import prefetched
 from .domains import Domain
 
 DEFAULT_GB = 50
@@ -73,8 +72,7 @@ class ImageCache:
             body, checksum = (content := memo.read_bytes())[:-32], content[-32:]
             if checksum == hashlib.sha256(state + body).digest():
                 return body
-        with ThreadPoolExecutor(usable_cores()) as pool:
-            body = b"".join(pool.map(file_digest, domain.paths))
+        body = b"".join(prefetched(file_digest, domain.paths))
         with suppress(OSError):  # the memo only saves time
             if self.limit and replace(domain).signature == domain.signature:  # none has changed
                 self.folder.mkdir(parents=True, exist_ok=True)

@@ -149,10 +149,7 @@ def _candidates(sketches: Rows, changed: bool) -> Iterator[tuple[Indices, Indice
     ranks, whole = range(1, min(_NEIGHBOURS + 1, count) + 1), partial(_colours, 2)
     searches: list[Any] = [(_layout, _layout), (whole, whole), (whole, partial(_colours, 3))]
     for search in searches if changed else searches[:1]:
-        points, asked = (
-            np.concatenate([describe(sketches[rows].astype(np.float32)) for rows in batches])
-            for describe in search
-        )
+        points, asked = (np.vstack([f(1.0 * sketches[b]) for b in batches]) for f in search)
         nearest = KDTree(points).query(asked, ranks, eps=2, workers=usable_cores())[1]
         # An image is among its own nearest, or else a further one takes its place.
         found.append(np.where(nearest == np.arange(count)[:, None], nearest[:, -1:], nearest))
@@ -226,12 +223,8 @@ def _blurred(images: Tensor, width: int) -> Tensor:
 def _starting_maps() -> Tensor:
     """Return affine maps that cover small turns, zooms and shifts. The first changes nothing."""
     angles, zooms, shifts = (0, -0.15, 0.15, -0.3, 0.3), (1, 0.83, 1.2), (0, -0.15, 0.15)
-    return torch.tensor(
-        [
-            [[z * math.cos(a), -z * math.sin(a), u], [z * math.sin(a), z * math.cos(a), v]]
-            for a, z, u, v in product(angles, zooms, shifts, shifts)
-        ]
-    )
+    a, z, u, v = torch.tensor([*product(angles, zooms, shifts, shifts)]).T
+    return torch.stack([z * a.cos(), -z * a.sin(), u, z * a.sin(), z * a.cos(), v]).T.view(-1, 2, 3)
 
 
 def _aligned_pairs(thumbnails: Rows, images: Indices, neighbours: Indices) -> Indices:

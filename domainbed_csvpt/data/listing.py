@@ -94,10 +94,6 @@ def walk(folder: Path, above: tuple[str, ...] = ()) -> Iterator[tuple[Path, list
         yield from walk(child, (*above, real))
 
 
-def folders_under(folder: Path) -> Iterator[Path]:
-    return (found for found, _ in walk(folder))
-
-
 def find_images(folder: Path, extensions: tuple[str, ...] = EXTENSIONS) -> Iterator[str]:
     """Yield every image at any depth, in the order of torchvision's ImageFolder."""
     for parent, files in sorted(walk(folder), key=lambda found: str(found[0])):

@@ -3,41 +3,22 @@
 import hashlib
 import math
 import time
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from ..display import progress_bar
 from ..errors import InputError
-from ..hardware import usable_cores
+from ..hardware import prefetched
 from .cache import PIXELS_PREFIX, ImageCache
 from .decoding import open_image, read_file, refusing_truncated_files
 from .domains import Domain
 from .images import FACTS, THUMBNAIL, Plane
 from .store import Rows, RowStore
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 _CHUNK = 64  # images that are written at a time
-
-
-def prefetched(
-    function: Callable[[Item], Result], items: Iterable[Item], most_threads: int = 16
-) -> Iterator[Result]:
-    """Yield `function(item)` for each item in order, computed a few items ahead by threads."""
-    threads = min(usable_cores(), most_threads)
-    with ThreadPoolExecutor(threads) as pool:
-        ahead: deque[Future[Result]] = deque()
-        for item in items:
-            ahead.append(pool.submit(function, item))
-            if len(ahead) > threads:
-                yield ahead.popleft().result()
-        while ahead:
-            yield ahead.popleft().result()
 
 
 class Pixels:

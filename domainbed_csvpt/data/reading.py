@@ -83,9 +83,7 @@ def readable(
     """
     if ends := settings.black_to_white:
         if any(domain.as_domainbed for domain in domains):
-            raise InputError(
-                "a benchmark is read as DomainBed reads it, with no bit_depth or range"
-            )
+            raise InputError("a benchmark is read as in DomainBed, with no bit_depth or range")
         domains = [replace(domain, value_range=ends) for domain in domains]
     pixels, kept, levels, causes = Pixels(domains, [FACTS, *planes]), [], [], dict[str, str]()
     for domain in domains:

@@ -84,24 +84,3 @@ def check_batch_size(name: str, count: int, batch_size: int, kind: str = "traini
             f"batch_size {batch_size} is more than the {count} {kind} images of domain {name}: "
             f"set batch_size to {count} or less"
         )
-
-
-def check_unlabeled(
-    sizes: Mapping[str, int],
-    holdout: float,
-    share: float,
-    test_envs: Sequence[int],
-    *,
-    adapts: bool,
-    batch_size: int = 1,
-) -> None:
-    """Raise unless each test domain's unlabeled `share` fills a batch, or is unused and empty."""
-    if not 0 <= share < 1:
-        raise InputError(f"uda_holdout_fraction is {share}, but should be from 0 to below 1")
-    tested = {name: size for i, (name, size) in enumerate(sizes.items()) if i in test_envs}
-    counts = {name: int((size - int(size * holdout)) * share) for name, size in tested.items()}
-    if adapts and not any(counts.values()):
-        raise InputError("domain adaptation has no unlabeled images: set uda_holdout_fraction")
-    for name, count in counts.items():
-        if count:
-            check_batch_size(name, count, batch_size, "unlabeled")

@@ -117,19 +117,16 @@ def adapt(head: Head, sources: Sources, site: FeatureSet, drifted: bool) -> Adap
         old, *new = (float(weights @ (z.argmax(1) != y).float()) for z in (before, *after))
         best = int(np.argmin(new))
         # Folds that every head gets wholly right tell nothing.
-        gain, temperature = (
-            old - new[best] if old or new[best] else None,
-            top1_temperature(after[best], y),
-        )
+        gain = old - new[best] if old or new[best] else None
+        temperature = top1_temperature(after[best], y)
     is_safe = drifted and not _may_be_one_class(sources, site) if gain is None else gain > 0
     if not is_safe and len(sources.means) == head.out_features:
         return Adaptation(None, 0.0)
     adapted = start.adapted(site, SITE_SHARES[best])
     # Without labels to calibrate on, it is as sure of its answers as the old head was.
     temperature = temperature or spread(adapted(site.x)) / spread(head(site.x))
-    return Adaptation(
-        adapted.with_temperature(temperature * UNIT_SPREAD_TEMPERATURE), SITE_SHARES[best]
-    )
+    calibrated = adapted.with_temperature(temperature * UNIT_SPREAD_TEMPERATURE)
+    return Adaptation(calibrated, SITE_SHARES[best])
 
 
 def with_classes(sources: Sources, n_classes: int) -> Sources:

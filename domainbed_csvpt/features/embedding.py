@@ -18,12 +18,12 @@ from ..data.cache import ImageCache
 from ..data.decoding import read_file
 from ..data.domains import Domain
 from ..data.images import Plane, large_plane, normalise, to_floats
-from ..data.pixels import Pixels, prefetched
+from ..data.pixels import Pixels
 from ..data.splits import Indices
 from ..data.store import Rows, RowStore
 from ..display import progress_bar
 from ..errors import RunError
-from ..hardware import default_device, resolve_precision, within_memory
+from ..hardware import default_device, prefetched, resolve_precision, within_memory
 from ..model.classifier import Classifier, TunedClassifier
 from ..model.encoder import Encoder
 from .sets import FeatureSet

@@ -88,10 +88,8 @@ class Familiar(nn.Module):
         shares = nnls(system, np.eye(len(system))[-1], maxiter=30 * len(means))[0]
         shares /= shares.sum()
         covariance = (x - means[torch.cdist(x, means).argmin(1)]).T.cov()
-        by_chance, variance = (
-            1 / len(x) + shares**2 @ (1 / sizes.numpy()),
-            float(covariance.trace()),
-        )
+        by_chance = 1 / len(x) + shares**2 @ (1 / sizes.numpy())
+        variance = float(covariance.trace())
         # By chance, the squared shift goes with the variance, and its deviation with the norm.
         limit = _DRIFT * variance + by_chance * (variance + 3 * float(covariance.norm())) + 1e-10
         is_far = (own(x) > self.threshold).float().mean() > _FAR_SHARE + len(x) ** -0.5

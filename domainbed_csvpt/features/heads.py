@@ -31,10 +31,8 @@ def fit_text(text: Tensor, scale: float) -> Head:
 def fit_logistic(features: FeatureSet, n_classes: int, strength: float = DEFAULT_STRENGTH) -> Head:
     """Fit class-balanced logistic regression with this L2 penalty."""
     weights = torch.from_numpy(balanced_weights(features.y.numpy()))
-    [solution] = solutions(
-        features.unit, features.y, weights / weights.sum(), n_classes, [strength]
-    )
-    return Head.of(*solution)
+    path = solutions(features.unit, features.y, weights / weights.sum(), n_classes, [strength])
+    return Head.of(*next(path))
 
 
 def fit_text_lda(

@@ -24,13 +24,13 @@ def even_order(labels: Indices, domains: Indices, seed: int = 0) -> Indices:
     return order
 
 
-def held_out_masks(features: FeatureSet, seed: int = 0) -> list[NDArray[np.bool_]]:
+def held_out_masks(features: FeatureSet) -> list[NDArray[np.bool_]]:
     """Return the held-out images of each fold: whole domains, or else parts of the only one.
 
     There are no folds if there are too few images for any class to be on both sides.
     """
     labels, units = features.y.numpy(), np.unique(features.domains, return_inverse=True)[1]
-    units = units if units.any() else fifths(labels, units, features.groups, seed)
+    units = units if units.any() else fifths(labels, units, features.groups)
     masks = [units % _MOST_FOLDS == fold for fold in range(_MOST_FOLDS)]
     masks = [mask for mask in masks if len(np.unique(labels[~mask])) > 1]
     return [mask for mask in masks if np.isin(labels[mask], labels[~mask]).any()]

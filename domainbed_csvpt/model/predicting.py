@@ -14,9 +14,9 @@ from ..data.decoding import open_image, refusing_truncated_files
 from ..data.deep import LEVELS, outside, refuse_faint
 from ..data.images import Plane, normalise, to_floats
 from ..data.listing import EXTENSIONS, find_images
-from ..data.pixels import prefetched
 from ..data.store import Rows
 from ..errors import InputError, RunError
+from ..hardware import prefetched
 
 Answer = dict[str, Any]  # a line of `predict --json`
 Decoded = list[tuple[Any, list[Any] | InputError]]  # each image, with its planes or its error

@@ -19,11 +19,11 @@ from ..data import augment
 from ..data.domains import Domain
 from ..data.feeds import Batch, BatchRequest, Feed, ImageFeed, in_batches
 from ..data.images import to_floats
-from ..data.pixels import prefetched
 from ..data.splits import Indices
 from ..data.store import Rows, RowStore
 from ..display import notify, progress_bar
 from ..features.embedding import Embedder, Fetched, Item
+from ..hardware import prefetched
 from ..methods.base import Method
 
 _SHRINK = 16  # before rounding to fp16, whose range the outliers of a few ViTs exceed

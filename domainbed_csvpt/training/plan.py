@@ -10,11 +10,12 @@ from ..data.feeds import Batch, BatchRequest, Feed, in_batches, plain_requests
 from ..data.splits import (
     Indices,
     Split,
+    check_batch_size,
     check_splits,
     check_test_domains,
-    check_unlabeled,
     split_domain,
 )
+from ..errors import InputError
 from ..features.sampling import balanced_weights
 
 # Each use of randomness has a stream of its own, seeded by (seed, stream, step, ...).
@@ -138,3 +139,24 @@ class Schedule:
             weights = balanced_weights(self._feed.labels(domain)[pool])
         cumulative = weights.cumsum()
         return cumulative / cumulative[-1]
+
+
+def check_unlabeled(
+    sizes: Mapping[str, int],
+    holdout: float,
+    share: float,
+    test_envs: Sequence[int],
+    *,
+    adapts: bool,
+    batch_size: int = 1,
+) -> None:
+    """Raise unless each test domain's unlabeled `share` fills a batch, or is unused and empty."""
+    if not 0 <= share < 1:
+        raise InputError(f"uda_holdout_fraction is {share}, but should be from 0 to below 1")
+    tested = {name: size for i, (name, size) in enumerate(sizes.items()) if i in test_envs}
+    counts = {name: int((size - int(size * holdout)) * share) for name, size in tested.items()}
+    if adapts and not any(counts.values()):
+        raise InputError("domain adaptation has no unlabeled images: set uda_holdout_fraction")
+    for name, count in counts.items():
+        if count:
+            check_batch_size(name, count, batch_size, "unlabeled")
