@@ -54,6 +54,12 @@ def data(tmp_path_factory):
     return draw_dataset(tmp_path_factory.mktemp("data") / "PACS")
 
 
+@pytest.fixture(scope="session")
+def fresh(tmp_path_factory):
+    """Other images of the same kind as `data`."""
+    return draw_dataset(tmp_path_factory.mktemp("fresh") / "PACS", seed=1)
+
+
 @pytest.fixture
 def own_data(tmp_path):
     return draw_dataset(tmp_path / "data" / "PACS")

@@ -27,6 +27,7 @@ from domainbed_csvpt.methods.settings import configure, without_effect
 from domainbed_csvpt.model import patching
 from domainbed_csvpt.runs.folder import RunFolder
 from domainbed_csvpt.sweep.jobs import Job
+from domainbed_csvpt.training.prepare import prepare
 
 ROOT = Path(__file__).parent.parent
 DOMAINBED = Path(os.environ.get("DOMAINBED") or "~/DomainBed").expanduser().absolute()
@@ -120,9 +121,9 @@ def save_timm(folder, architecture="vit_tiny_patch16_224", **arguments):
     return f"timm:{folder}"
 
 
-def draw_dataset(folder, per_class=10, suffix="png", domains=DOMAINS):
+def draw_dataset(folder, per_class=10, suffix="png", domains=DOMAINS, seed=0):
     """Noisy images of unlike sizes. The class is a faint tint, so accuracies are not all 1."""
-    random = np.random.default_rng(0)
+    random = np.random.default_rng(seed)
     for domain in domains:
         for label, name in enumerate(CLASSES):
             (folder / domain / name).mkdir(parents=True)
@@ -132,6 +133,11 @@ def draw_dataset(folder, per_class=10, suffix="png", domains=DOMAINS):
                 image = Image.fromarray(pixels.clip(0, 255).astype(np.uint8))
                 image.save(folder / domain / name / f"{number}.{suffix}")
     return folder
+
+
+def splits_of(data, test_domain, seed=0):
+    """The splits that `fit` makes of a user's own data."""
+    return prepare(data, Path("/nowhere"), [test_domain]).checked(configured(), 1, seed=seed).splits
 
 
 def environment(**changes):

@@ -4,18 +4,22 @@ import os
 import shutil
 from collections import Counter
 from html.parser import HTMLParser
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from threading import Thread
+from types import SimpleNamespace
 
 import numpy as np
 import onnxruntime
 import pytest
 import torch
 from PIL import Image, ImageOps
-from support import CLASSES, DOMAINS, draw_dataset
+from support import CLASSES, DOMAINS, draw_dataset, python
 
 import domainbed_csvpt
 from domainbed_csvpt.automl import backbone_choice, heads, prompts, search
 from domainbed_csvpt.automl.card import card_without_pictures
 from domainbed_csvpt.automl.options import AutoOptions
+from domainbed_csvpt.data import pixels
 from domainbed_csvpt.data.images import Plane, to_floats
 from domainbed_csvpt.errors import InputError, RunError
 from domainbed_csvpt.features.embedding import Embedder
@@ -51,7 +55,8 @@ def splits(monkeypatch):
 
     def spy(features, seed):
         folds = heads.folds_of(features, seed)
-        seen[:] = [[{features.paths[i] for i in images} for images in fold] for fold in folds]
+        if features.domains.any():  # and not the folds that give `check` its held-out accuracy
+            seen[:] = [[{features.paths[i] for i in images} for images in fold] for fold in folds]
         return folds
 
     seen = []
@@ -82,14 +87,14 @@ def test_it_leaves_domains_out_and_writes_an_ordinary_run(csvpt, clip, data, tmp
     assert all(len(trained) == 2 and "sketch" not in trained for trained, _ in domains)
     assert {path.name for path in run.iterdir()} - {".lock"} == {
         *("auto.json", "card.html", "done", "model.json", "model.safetensors", "results.jsonl"),
-        "statistics.safetensors",
+        *("statistics.safetensors", "seen.safetensors"),
     }
 
     evaluated = csvpt("evaluate", run, data, "--json")
-    *_, sketch, _ = map(json.loads, evaluated.out.splitlines())
+    sketch, _ = map(json.loads, evaluated.out.splitlines())
     assert sketch["accuracy"] == found["test"]["sketch"]["accuracy"]
     assert sketch["ece"] == pytest.approx(found["test"]["sketch"]["ece"], abs=0.02)
-    assert "trained on art, cartoon, photo" in evaluated.err
+    assert "90 images are left out" in evaluated.err
     splits.clear()
     assert csvpt(*command).out == printed.out and not splits
     assert "seed is 0 there and 1 here" in csvpt(*command, "--seed", 1, status=2).err
@@ -123,7 +128,7 @@ def test_the_stored_model_is_calibrated(winner, auto, csvpt, data, tmp_path, mon
         for model in models
     )
     torch.testing.assert_close(calibrated, (raw.log() / 3).softmax(1), atol=1e-2, rtol=0)
-    assert models[0]._statistics.counts.tolist() == [30, 30, 30]
+    assert models[0]._statistics.sources.counts.tolist() == [30, 30, 30]
     if winner == "CSVPTPlus":
         assert models[0].prompts.common.shape[0] == len(models[0]._backbone.vit.blocks)
         assert models[0].attention.up.abs().max() > 0
@@ -370,3 +375,45 @@ def test_it_leaves_another_runs_folder_alone(auto, data, small, tmp_path):
     domainbed_csvpt.fit(data, tmp_path / "run", steps=1, **small)
     with pytest.raises(InputError, match="another run's"):
         auto(data)
+
+
+def test_slow_files_are_read_only_when_their_turn_comes(auto, tmp_path, encoded, monkeypatch):
+    """Each file takes a second of a pretend clock, and the run has two minutes."""
+    data, decoded, decode = draw_dataset(tmp_path / "data", 50), [], pixels.open_image
+    monkeypatch.setattr(pixels, "open_image", lambda *a: decoded.append(a[0]) or decode(*a))
+    monkeypatch.setattr(backbone_choice, "_seconds_to_decode", lambda _: 1.0)
+    monkeypatch.setattr(AutoOptions, "seconds_left", property(lambda _: 120 - len(decoded)))
+    for module in (search, pixels):
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: len(decoded)))
+    found = auto(data, minutes=2)
+    assert 60 <= found["images_used"] <= len(decoded) <= 120 and len({*decoded}) == len(decoded)
+
+
+def test_a_bad_file_that_is_met_late_is_named_or_skipped(auto, own_data, monkeypatch):
+    monkeypatch.setattr("domainbed_csvpt.automl.running._CHECKING_SHARE", 0)
+    (own_data / "photo/red/bad.png").touch()
+    with pytest.raises(InputError, match=r"bad\.png.*skip_unreadable"):
+        auto(own_data)
+    found = auto(own_data, skip_unreadable=True)
+    assert found["images_used"] == 120 and "bad.png" in found["notes"][0]
+    assert auto(own_data, skip_unreadable=True) == found
+
+
+def test_with_the_hub_down_no_file_is_asked_for(data, tmp_path):
+    class Down(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            asked.append(self.path)
+            self.send_error(503)
+
+        do_GET = do_HEAD
+
+    asked = []
+    with ThreadingHTTPServer(("127.0.0.1", 0), Down) as server:
+        Thread(target=server.serve_forever, daemon=True).start()
+        env = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": tmp_path}
+        env |= {"HF_HUB_CACHE": tmp_path, "HF_HUB_OFFLINE": 0}
+        result = python(
+            "-m", "domainbed_csvpt.cli", "auto", data, "--out", tmp_path / "run", env=env, status=2
+        )
+        server.shutdown()
+    assert set(asked) == {"/"} and "the connection to huggingface.co" in result.stderr

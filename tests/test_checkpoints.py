@@ -58,7 +58,8 @@ def test_pixels_are_scaled_as_transformers_scales_them(kind, given, nested, tmp_
     backbone = load_backbone(name)
     ours = normalize(pil_to_tensor(image) / 255, backbone.mean, backbone.std)
     assert_close(ours, theirs(image, return_tensors="pt").pixel_values[0], atol=1e-5, rtol=0)
-    assert load_backbone(save_backbone(backbone, tmp_path / "copy")).output == backbone.output
+    save_backbone(backbone, tmp_path / "copy")
+    assert load_backbone(f"hf:{tmp_path}/copy").output == backbone.output
     # A model from before `output` was recorded was trained with pixels from 0 to 1.
     if "do_rescale" in given:
         assert stored_backbone(name, 32, backbone.fingerprint, None).mean == (120, 110, 100)

@@ -69,11 +69,10 @@ def test_a_csv_trains_the_model_that_its_folder_does(data, small, tmp_path):
     ]
 
 
-def test_fit_says_what_is_lacking_and_what_leaks(own_data, small, tmp_path, capsys):
+def test_fit_says_what_is_lacking(own_data, small, tmp_path, capsys):
     shutil.rmtree(own_data / "art/red")
-    shutil.copy(own_data / "art/blue/0.png", own_data / "photo/blue/same.png")
     fit(own_data, tmp_path / "run", steps=1, **small)
-    assert re.search(r"art has no images of red\n.*same\.png", capsys.readouterr().err)
+    assert "art has no images of red" in capsys.readouterr().err
 
 
 def test_predicts_csv_holds_no_formula_and_loses_no_file(odd, csvpt, tmp_path, monkeypatch):

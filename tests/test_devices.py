@@ -21,6 +21,7 @@ from torch.utils.data import Dataset
 
 from domainbed_csvpt import fit, hardware
 from domainbed_csvpt.backbones.block import Block
+from domainbed_csvpt.bridge import dataset_feed
 from domainbed_csvpt.data import feeds
 from domainbed_csvpt.errors import RunError
 from domainbed_csvpt.methods.base import Method
@@ -126,8 +127,8 @@ class Pids(Dataset):
 
 
 def test_scored_splits_share_their_workers(monkeypatch):
-    monkeypatch.setattr(feeds, "usable_cores", lambda: 2)
-    feed, pids = feeds.DatasetFeed([Pids()], torch.device("cpu")), set()
+    monkeypatch.setattr(dataset_feed, "usable_cores", lambda: 2)
+    feed, pids = dataset_feed.DatasetFeed([Pids()], torch.device("cpu")), set()
     for images in ([0, 1], [2], [3, 0]):
         [(x, pid)] = feed.batches(feeds.plain_requests(0, torch.tensor(images).numpy()))
         assert x.tolist() == images

@@ -26,10 +26,9 @@ def lines_of(result):
     return [json.loads(line) for line in result.out.splitlines()]
 
 
-def test_its_scores_are_scikit_learns_of_what_predict_says(csvpt, run, data):
-    scores = lines_of(result := csvpt("evaluate", run, data, "--json"))
+def test_its_scores_are_scikit_learns_of_what_predict_says(csvpt, run, fresh):
+    scores = lines_of(csvpt("evaluate", run, data := fresh, "--json"))
     assert [line["domain"] for line in scores] == [*DOMAINS, "all"]
-    assert "trained on art, cartoon, photo, which" in result.err
     for line, folder in zip(scores, [*(data / name for name in DOMAINS), data], strict=True):
         answers = lines_of(csvpt("predict", run, folder, "--json"))
         pair = [a["path"].split("/")[-2] for a in answers], [a["label"] for a in answers]
@@ -53,8 +52,8 @@ def test_classes_go_by_name_and_absent_ones_can_be_masked(csvpt, run, data, tmp_
     assert "did you mean 'red'" in csvpt("evaluate", run, tmp_path, status=2).err
 
 
-def test_confusions_are_those_of_what_predict_says(csvpt, run, data):
-    answers = domainbed_csvpt.load(run).classify(data)
+def test_confusions_are_those_of_what_predict_says(csvpt, run, fresh):
+    answers = domainbed_csvpt.load(run).classify(data := fresh)
     wrong = Counter((a["path"].split("/")[-2], a["label"]) for a in answers)
     wrong = {pair: count for pair, count in wrong.items() if pair[0] != pair[1]}
     confusions = lines_of(csvpt("evaluate", run, data, "--json"))[-1]["confusions"]
@@ -70,9 +69,7 @@ def test_the_score_stands_beside_what_the_model_promised(csvpt, run, data, monke
     of_auto = "runs-98c3f22/auto/finished", data / "sketch"
     assert "promised 88.9% (68.4% to 95.9%) on a new domain" in csvpt("evaluate", *of_auto).out
     assert lines_of(csvpt("evaluate", *of_auto, "--json"))[-1]["expected_accuracy"] > 0.888
-    assert (
-        "may have been trained on art, cartoon, sketch:" in csvpt("evaluate", of_auto[0], data).err
-    )
+    assert "90 images are left out" in csvpt("evaluate", of_auto[0], data).err
 
 
 def test_a_score_below_the_commonest_class_gets_a_warning(csvpt, run, data, tmp_path):
@@ -88,10 +85,10 @@ def test_a_score_below_the_commonest_class_gets_a_warning(csvpt, run, data, tmp_
     assert f"commonest class would score {share:.1%}" in result.err
 
 
-def test_unknown_classes_are_reported_apart_on_request(csvpt, run, data, tmp_path):
+def test_unknown_classes_are_reported_apart_on_request(csvpt, run, data, fresh, tmp_path):
     site = shutil.copytree(data / "sketch", tmp_path / "site")
     (expected,) = lines_of(csvpt("evaluate", run, site, "--json"))
-    shutil.copytree(data / "art/red", site / "grey")
+    shutil.copytree(fresh / "art/red", site / "grey")
     refusal = csvpt("evaluate", run, site, status=2).err
     assert "grey: rename them, or pass --allow-unknown" in refusal and "did you mean" not in refusal
     (found,) = lines_of(csvpt("evaluate", run, site, "--json", "--allow-unknown-classes"))
@@ -107,9 +104,9 @@ def test_unknown_classes_are_reported_apart_on_request(csvpt, run, data, tmp_pat
     )
 
 
-def test_a_domain_named_all_is_not_taken_for_the_total(csvpt, run, data, tmp_path):
+def test_a_domain_named_all_is_not_taken_for_the_total(csvpt, run, fresh, tmp_path):
     for old, new in (("art", "all"), ("sketch", "other")):
-        shutil.copytree(data / old, tmp_path / new)
+        shutil.copytree(fresh / old, tmp_path / new)
     scores = lines_of(csvpt("evaluate", run, tmp_path, "--json"))
     assert {s["domain"]: s["images"] for s in scores} == {"all": 30, "other": 30, "(all)": 60}
 

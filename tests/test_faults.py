@@ -116,7 +116,7 @@ def write_deep_png(path, values):
 
 
 @pytest.mark.parametrize(("bits", "colour"), [(10, False), (12, True)])
-def test_shallow_data_in_16_bit_files_stop_a_run_or_train_as_8_bit_ones(
+def test_shallow_data_in_16_bit_files_train_as_8_bit_ones(
     bits, colour, fit_command, csvpt, own_data, tmp_path
 ):
     deep = shutil.copytree(own_data, tmp_path / "deep")
@@ -125,10 +125,9 @@ def test_shallow_data_in_16_bit_files_stop_a_run_or_train_as_8_bit_ones(
         values = (np.asarray(image) * ((2**bits - 1) / 255)).round().astype(np.uint16)
         target = deep / path.relative_to(own_data)
         write_deep_png(target, values) if colour else Image.fromarray(values).save(target)
-    for _ in ("checked", "remembered"):
-        assert f"set bit_depth={bits}" in fit_command(data=deep, status=2).err
-    assert "not 0 to 255" in fit_command("--set", "bit_depth=8", data=deep, status=2).err
-    fit_command("--set", f"bit_depth={bits}", data=deep)
+    assert "white is 0 to 255" in fit_command("--set", "bit_depth=8", data=deep, status=2).err
+    fit_command("--set", f"bit_depth={bits}", data=deep, out=tmp_path / "told")
+    fit_command(data=deep)
     fit_command(data=own_data, out=tmp_path / "plain")
 
     def labelled(run, images, *more):
@@ -137,6 +136,7 @@ def test_shallow_data_in_16_bit_files_stop_a_run_or_train_as_8_bit_ones(
 
     assert (
         labelled("run", deep)
+        == labelled("told", deep)
         == labelled("plain", own_data)
         == labelled("plain", deep, "--bit-depth", bits)
     )

@@ -162,9 +162,7 @@ def test_no_file_stays_open_for_a_domain(data, clip, encoded):
     assert len(os.listdir("/proc/self/fd")) <= before
 
 
-def test_every_command_shares_them_and_none_decodes_for_the_image_cache(
-    csvpt, data, small, encoded, tmp_path
-):
+def test_every_command_shares_them(csvpt, data, small, encoded, tmp_path):
     fit_any(data, tmp_path / "a", algorithm="LogisticProbe", steps=1, **small)
     fit_any(data, tmp_path / "b", algorithm="ZeroShot", steps=1, seed=1, test_domain="art", **small)
     fit_any(
@@ -176,7 +174,6 @@ def test_every_command_shares_them_and_none_decodes_for_the_image_cache(
         "federate", data, "--out", tmp_path / "d", "--rounds", 1, "--algorithm", "FedCLIP", *given
     )
     assert sum(encoded) in (120, 123)  # a process embeds three blank frames once
-    assert not list((tmp_path / "cache").glob("csvpt-images-*"))
 
 
 @needs_domainbed

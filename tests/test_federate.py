@@ -63,7 +63,7 @@ def untimed(folder):
 def test_predict_and_report_agree_with_the_records(
     algorithm, values, federate, csvpt, data, tmp_path
 ):
-    assert "cartoon" in federate(algorithm).out
+    assert "cartoon" in federate(algorithm, precision="fp32").out
     records = read_records(tmp_path / "run")
     assert [record["step"] for record in records] == [1, 2]
     assert records[0]["bytes_up"] == records[0]["bytes_down"] == 5 * 4 * values

@@ -17,12 +17,12 @@ from support import (
     outcomes,
     read_records,
     save_clip,
+    splits_of,
 )
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
 from domainbed_csvpt import fit, load
-from domainbed_csvpt.data.splits import split_domain
 from domainbed_csvpt.errors import InputError, RunError
 from domainbed_csvpt.methods.base import Method
 from domainbed_csvpt.runs.folder import RunFolder
@@ -45,7 +45,7 @@ def test_the_stored_model_is_the_selected_one_and_scores_what_was_recorded(
     assert set(contents(tmp_path)) == {
         *("results.jsonl", "model.safetensors", "model.json", "done"),
         *("confusion.json", "confusion.svg", "predictions.safetensors", "run.json"),
-        "statistics.safetensors",
+        *("statistics.safetensors", "seen.safetensors"),
     }
     records = read_records(tmp_path)
     assert [record["step"] for record in records] == [0, 4, 8, 11]
@@ -62,7 +62,7 @@ def test_the_stored_model_is_the_selected_one_and_scores_what_was_recorded(
         folder = ImageFolder(data / domain, transforms.Compose(steps))
         pairs = [(y, model(x[None]).argmax().item()) for x, y in folder]
         hits = np.array([y == guess for y, guess in pairs])
-        split = split_domain(len(folder), i, 0, 0.2, domain == "photo")
+        split = splits_of(data, "photo")[i]
         assert hits[split.inner].mean() == pytest.approx(best[f"env{i}_in_acc"])
         assert hits[split.outer].mean() == pytest.approx(best[f"env{i}_out_acc"])
         scored = [pairs[j] for j in (split.inner if domain == "photo" else split.outer)]

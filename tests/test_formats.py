@@ -120,7 +120,7 @@ def test_a_finished_run_of_98c3f22_gives_its_logits_and_counts_as_done(name, csv
     assert_same_logits(run, name, 1e-4)
     assert f"The model is in {run}" in csvpt(*second_command(name), "--out", run).out
     assert {path: path.read_bytes() for path in before} == before
-    assert "trained on art, cartoon, sketch" in csvpt("evaluate", run, "data/PACS").err
+    assert "90 images are left out" in csvpt("evaluate", run, "data/PACS").err
 
 
 @pytest.mark.parametrize("name", ["CSVPT", "CSVPTFast"])
@@ -151,7 +151,7 @@ THIRD = Path("runs-c5fc606")
 OLD_DEFAULTS = "prompt_init=stable head_lr_scale=1"
 
 
-def test_a_run_of_c5fc606_keeps_its_start_and_its_rates(csvpt):
+def test_a_run_of_c5fc606_keeps_its_start_and_its_rates(csvpt, monkeypatch):
     command = json.loads((THIRD / "commands.json").read_text())["CSVPTShallow"].split()
     finished, killed = (THIRD / "CSVPTShallow" / name for name in ("finished", "killed"))
     expected = read_records(finished)
@@ -163,6 +163,8 @@ def test_a_run_of_c5fc606_keeps_its_start_and_its_rates(csvpt):
         assert_same_records(read_records(run), expected)
     assert "a repeat of" in csvpt("report", finished.parent).out
 
+    # As a benchmark, the data keep the splits and the augmentation that every folder had then.
+    monkeypatch.setattr("domainbed_csvpt.data.benchmarks.Benchmark.is_whole", lambda *_: True)
     csvpt(*command, "--out", "new")
     csvpt(*command, "--out", "asked", *(f"--set={setting}" for setting in OLD_DEFAULTS.split()))
     old, new, asked = ([r["loss"] for r in read_records(Path(f))] for f in (killed, "new", "asked"))

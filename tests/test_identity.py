@@ -152,7 +152,7 @@ def test_a_backbone_with_another_mean_is_another_backbone(sweep, csvpt, folder, 
 
 
 def report(csvpt, folder):
-    out = csvpt("report", folder, "--json", "--selection", "oracle").out
+    out = csvpt("report", folder, "--json", "--selection", "last").out
     return [line for line in map(json.loads, out.splitlines()) if not line["is_summary"]]
 
 

@@ -29,9 +29,9 @@ from domainbed_csvpt import add_prompts, fit, load
 from domainbed_csvpt.backbones.block import Block
 from domainbed_csvpt.errors import InputError
 from domainbed_csvpt.model.encoder import Encoder
-from domainbed_csvpt.runs import saving
 from domainbed_csvpt.runs.records import select
 from domainbed_csvpt.sweep.execution import run_job
+from domainbed_csvpt.training import run_statistics
 
 LATE = {"prompt_layers": 2, "gate": True, "lora_rank": 2}
 
@@ -84,7 +84,7 @@ def test_the_early_blocks_see_each_image_once_for_all_jobs(
     forward, calls = Block.forward, []
     given = small | {"algorithm": "CSVPTFast", "prompt_layers": 1, "steps": 4}
     fit(data, tmp_path / "a", test_domain="art", **given)
-    monkeypatch.setattr(saving, "blank_features", lambda model: torch.eye(3, 24))
+    monkeypatch.setattr(run_statistics, "blank_features", lambda model: torch.eye(3, 24))
     monkeypatch.setattr(Block, "forward", lambda b, *a: calls.append(b) or forward(b, *a))
     fit(data, tmp_path / "b", test_domain="photo", seed=1, lr=0.01, **given)
     # One block of the trained model, and one of the stored model that gives the statistics.
@@ -206,5 +206,5 @@ def test_csvpt_fast_with_a_blend_stores_the_model_that_it_scored(data, small, tm
     answers = model.classify(data / "art")
     right = sum(answer["label"] == Path(answer["path"]).parent.name for answer in answers)
     chosen = select(records)
-    assert right == round(24 * chosen["env0_in_acc"] + 6 * chosen["env0_out_acc"])
+    assert right == round(30 * chosen["env0_in_acc"])
     assert len({record["loss"] for record in records}) == 3

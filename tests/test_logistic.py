@@ -7,11 +7,18 @@ import pytest
 import torch
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import normalize
-from support import fit_any, make_job, needs_domainbed, new_method, read_records, stock_train
+from support import (
+    fit_any,
+    make_job,
+    needs_domainbed,
+    new_method,
+    read_records,
+    splits_of,
+    stock_train,
+)
 from test_features import features
 
 from domainbed_csvpt import load
-from domainbed_csvpt.data.splits import split_domain
 from domainbed_csvpt.features.logistic import solutions
 
 STRENGTHS = [1e-2, 1e-3, 1e-4, 1e-5]
@@ -53,7 +60,7 @@ def test_fit_takes_the_strength_that_is_best_on_source_validation(balanced, data
     model = fit_any(data, tmp_path, algorithm="LogisticProbe", test_domain="art", steps=2, **given)
     rows = features(data, small["backbone"]).reshape(4, 30, -1)
     x, y = normalize(rows.reshape(120, -1).astype(float)).reshape(4, 30, -1), np.arange(30) // 10
-    splits = {i: split_domain(30, i, 0, 0.2, False) for i in (1, 2, 3)}
+    splits = dict(enumerate(splits_of(data, "art")[1:], 1))
     train = [np.concatenate(part) for part in zip(
         *((x[i][s.inner], y[s.inner]) for i, s in splits.items()), strict=True
     )]  # fmt: skip

@@ -16,7 +16,6 @@ from sklearn import metrics
 from support import make_job, needs_domainbed, read_records, stock_train
 
 from domainbed_csvpt import fit
-from domainbed_csvpt.data.splits import split_domain
 from domainbed_csvpt.runs.predictions import Predictions
 from domainbed_csvpt.sweep.execution import run_job
 
@@ -50,8 +49,7 @@ def test_a_metric_is_that_of_the_selected_model_and_older_folders_say_what_they_
     run = tmp_path / "run"
     fit(data, run, test_domain="photo", steps=12, checkpoint_freq=2, lr=0.3, **small)
     assert json.loads((run / "model.json").read_text())["step"] < 11
-    shown = [*map(json.loads, csvpt("predict", run, data / "photo", "--json").out.splitlines())]
-    scored = [shown[i] for i in split_domain(30, 2, 0, 0.2, True).inner]
+    scored = [*map(json.loads, csvpt("predict", run, data / "photo", "--json").out.splitlines())]
     true, guessed = [x["path"].split("/")[-2] for x in scored], [x["label"] for x in scored]
     [line] = lines_of(csvpt, run, "--metric", "macro-f1")
     assert line["macro_f1"] == pytest.approx(metrics.f1_score(true, guessed, average="macro"))

@@ -248,6 +248,7 @@ def test_every_command_finds_a_csvs_images_in_another_folder(csvpt, data, clip, 
     rows = [f"{path.as_posix()},{path.parts[1]},{path.parts[0]}\n" for path in paths]
     (file := tmp_path / "a.csv").write_text("path,label,domain\n" + "".join(rows))
     given = "--algorithm", "ZeroShot", "--set", f"backbone={clip}", "--set", "batch_size=4"
+    given += "--test-domain", "art"
     csvpt("fit", data, "--out", tmp_path / "folder", *given)
     csvpt("fit", file, "--images", data, "--out", tmp_path / "csv", *given)
     csvpt("federate", file, "--images", data, "--out", tmp_path / "fed", "--rounds", 1, *given)

@@ -280,15 +280,15 @@ def test_a_damaged_cache_changes_no_record(algorithm, damage, data, clip, tmp_pa
 def test_a_cache_that_is_deleted_while_it_is_written_only_costs_time(
     data, small, tmp_path, monkeypatch
 ):
-    from domainbed_csvpt.data import cache
+    from domainbed_csvpt.data import pixels
 
     def deleting(*arguments):
         shutil.rmtree(tmp_path / "cache", ignore_errors=True)
         return decode(*arguments)
 
     fit(data, tmp_path / "before", steps=3, **small)
-    decode = cache.decode
-    monkeypatch.setattr(cache, "decode", deleting)
+    decode = pixels.open_image
+    monkeypatch.setattr(pixels, "open_image", deleting)
     monkeypatch.setenv("CSVPT_CACHE", str(tmp_path / "cache"))
     fit(data, tmp_path / "after", steps=3, **small)
     before, after = (read_records(tmp_path / name)[-1]["loss"] for name in ("before", "after"))

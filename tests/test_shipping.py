@@ -2,15 +2,20 @@
 
 import json
 import shutil
+import signal
 
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
+import torch
+import transformers
 from PIL import Image
-from support import ROOT, draw_dataset, save_timm
+from safetensors.numpy import load_file
+from support import ROOT, draw_dataset, python, save_timm
+from torch.nn.functional import normalize
 
-from domainbed_csvpt import auto, fit, load
+from domainbed_csvpt import auto, backbones, fit, load
 from domainbed_csvpt.runs import export_int8
 from domainbed_csvpt.runs.export_onnx import load_for_onnx, to_onnx
 
@@ -33,7 +38,7 @@ def mixed(data, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def exported(run):
-    return to_onnx(run, *load_for_onnx(run))
+    return to_onnx(*load_for_onnx(run))
 
 
 @pytest.fixture
@@ -156,7 +161,13 @@ def test_an_exported_folder_has_no_picture_and_no_path(csvpt, tmp_path):
     assert load(out).classify(images, reject_unfamiliar=True) == expected.classify(
         images, reject_unfamiliar=True
     )
-    assert csvpt("evaluate", out, images).out == csvpt("evaluate", home / "run", images).out
+    fresh = draw_dataset(tmp_path / "fresh", seed=1)
+    assert (
+        csvpt("evaluate", out, fresh / "art").out
+        == csvpt("evaluate", home / "run", fresh / "art").out
+    )
+    (data / "art/red/secret.png").unlink()
+    assert "trained or adapted on all" in csvpt("evaluate", out, data, status=2).err
 
 
 def test_the_card_of_an_older_run_loses_its_pictures(csvpt, tmp_path, monkeypatch):
@@ -164,3 +175,108 @@ def test_the_card_of_an_older_run_loses_its_pictures(csvpt, tmp_path, monkeypatc
     csvpt("export", "runs-98c3f22/auto/finished", "--out", tmp_path / "out")
     card = (tmp_path / "out/card.html").read_text()
     assert "88.9%" in card and "data:image" not in card and ".bmp" not in card
+
+
+def test_by_default_no_export_holds_the_features_of_an_image(
+    csvpt, run, data, fresh, exported, tmp_path
+):
+    load(run).adapt(fresh / "art").save(adapted := tmp_path / "adapted")
+    own = normalize(load(run).embed([data, fresh / "art"])).numpy()
+
+    def nearest(arrays):
+        rows = [
+            a.astype(float) for x in arrays if x.ndim == 2 for a in (x, x.T) if a.shape[1] == 24
+        ]
+        return (own @ normalize(torch.tensor(np.vstack(rows))).numpy().T).max()
+
+    def stored(folder):
+        return [x for path in folder.glob("*.safetensors") for x in load_file(path).values()]
+
+    csvpt("export", adapted, "--out", plain := tmp_path / "plain")
+    csvpt("export", adapted, "--out", whole := tmp_path / "whole", "--with-features")
+    weights = map(onnx.numpy_helper.to_array, exported[0].graph.initializer)
+    assert max(nearest(stored(plain)), nearest(weights)) < 0.99999 < nearest(stored(whole))
+    assert not (plain / "seen.safetensors").exists()
+    assert load(plain).classify(fresh) == load(adapted).classify(fresh)
+    assert load(plain).check(fresh) == load(adapted).check(fresh)
+    words = "--out", tmp_path / "again", "--unlabelled", fresh
+    assert "--with-features" in csvpt("adapt", plain, *words, status=2).err
+    csvpt("adapt", whole, *words)
+
+
+@pytest.mark.parametrize("name", ["clip-b32", "siglip-b16", "hf:folder", "timm:folder"])
+def test_every_kind_of_backbone_name_is_exported(
+    name, csvpt, data, clip, timm_vit, tmp_path, monkeypatch
+):
+    """A short name stands for a tiny local model here."""
+    tiny = {"clip-b32": clip, "timm:folder": timm_vit}.get(name) or save_vit(tmp_path / "vit")
+    monkeypatch.setitem(backbones._SHORT_FORMS, name, tiny)
+    given = {"backbone": tiny if "folder" in name else name, "algorithm": "LogisticProbe"}
+    model = fit(data, tmp_path / "run", **given)
+    csvpt("export", tmp_path / "run", "--out", tmp_path / "out")
+    monkeypatch.undo()
+    assert load(tmp_path / "out").classify(data / "art") == model.classify(data / "art")
+
+
+def save_vit(folder):
+    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.ViTConfig(image_size=32, patch_size=8, intermediate_size=64, **sizes)
+    transformers.ViTModel(config).save_pretrained(folder)
+    (folder / "preprocessor_config.json").write_text(
+        json.dumps({"image_mean": [0.5] * 3, "image_std": [0.5] * 3, "size": 32})
+    )
+    return f"hf:{folder}"
+
+
+def test_export_overwrites_nothing_and_ships_no_unfinished_run(csvpt, run, tmp_path, monkeypatch):
+    (tmp_path / "a.onnx").write_text("mine")
+    assert "exists already" in csvpt("export", run, "--out", tmp_path / "a.onnx", status=2).err
+    assert (tmp_path / "a.onnx").read_text() == "mine"
+    monkeypatch.chdir(ROOT / "tests/fixtures/format-1")
+    (shutil.copytree("runs-98c3f22/auto/finished", tmp_path / "run") / "done").unlink()
+    for out in ("b.onnx", "folder"):
+        assert (
+            "unfinished" in csvpt("export", tmp_path / "run", "--out", tmp_path / out, status=2).err
+        )
+
+
+def test_sigterm_leaves_nothing_behind(csvpt, run, tmp_path, monkeypatch):
+    target = "domainbed_csvpt.runs.export_folder.write_model"
+    monkeypatch.setattr(target, lambda *_, **__: signal.raise_signal(signal.SIGTERM))
+    csvpt("export", run, "--out", tmp_path / "out", status=128 + signal.SIGTERM)
+    assert not any(tmp_path.iterdir()) and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+
+
+def test_8_bits_are_not_checked_on_copies_blank_frames_or_one_label(
+    csvpt, run, data, tmp_path, traced_once
+):
+    (site := tmp_path / "site").mkdir()
+    for number, pixels in enumerate(
+        np.random.default_rng(0).integers(0, 5, (25, 40, 40, 3), np.uint8)
+    ):
+        Image.fromarray(pixels).save(site / f"black-{number}.png")
+        Image.open(data / "art/red/0.png").save(site / f"again-{number}.jpg", quality=75 + number)
+    words = "export", run, "--out", tmp_path / "a.onnx", "--int8"
+    assert "without copies and blank frames" in csvpt(*words, site, status=2).err
+    for number, answer in enumerate(load(run).classify(data)):
+        if answer["label"] == "red":
+            shutil.copy(answer["path"], site / f"red-{number}.png")
+    assert "one label" in csvpt(*words, site, status=2).err
+
+
+def test_opencv_runs_the_file_and_predict_gives_its_answers(csvpt, data, timm_vit, tmp_path):
+    """The backbone has the exact GELU, and was trained in 16 bits."""
+    fit(data, run := tmp_path / "run", backbone=timm_vit, steps=2, precision="bf16")
+    csvpt("export", run, "--out", file := tmp_path / "a.onnx")
+    answers = [*map(json.loads, csvpt("predict", run, data / "art", "--json").out.splitlines())]
+    logits, _ = run_onnx(file, [answer["path"] for answer in answers])
+    ours = np.log([[*answer["probabilities"].values()] for answer in answers])
+    np.testing.assert_allclose(ours - ours[:, :1], logits - logits[:, :1], atol=2e-6)
+    code = """
+import sys, cv2, numpy, onnxruntime
+x = numpy.random.default_rng(0).random((2, 3, 32, 32), "f4")
+(net := cv2.dnn.readNetFromONNX(sys.argv[1])).setInput(x)
+[expected] = onnxruntime.InferenceSession(sys.argv[1]).run(["logits"], {"images": x})
+assert abs(net.forward("logits") - expected).max() < 1e-5 < abs(expected).max()
+"""
+    python("-c", code, file)

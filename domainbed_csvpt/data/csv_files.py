@@ -124,7 +124,9 @@ def _split_column(path: Path, cells: Mapping[str, set[str]], columns: Mapping[st
             found.append((not (is_known and roles.keys() == values), heading, roles))
     if not found and "test" not in columns:
         return named
-    is_unclear, heading, roles = max(found, default=(True, "", {}), key=lambda f: bool(f[2]))
+    is_unclear, heading, roles = max(
+        found, default=(True, "", {}), key=lambda f: "test" in f[2].values()
+    )
     if len(found) == 1 and (not is_unclear or ("test" in columns and heading in _SPLIT_HEADINGS)):
         return heading
     tests = "+".join(sorted(value for value in roles if roles[value] == "test")) or "VALUE"

@@ -24,7 +24,7 @@ def read_tiff(file: BinaryIO, value_range: Range, most_pixels: int) -> Image.Ima
         series = tiff.series[0]
         sizes = zip(series.axes, series.shape, strict=True)
         if (bands := math.prod(size for axis, size in sizes if axis in "SCEQ")) > 4:
-            raise ValueError(f"it has {bands} bands: save one or three of them")
+            raise ValueError("it has more than four bands: save one or three of them")
         is_plain = page.dtype in (np.uint8, bool) and bands == page.samplesperpixel in (1, 3)
         if is_plain or page.photometric > _RGB:
             return None
@@ -101,7 +101,7 @@ def outside(levels: Sequence[float], value_range: Range) -> str | None:
         return None
     return (
         f"its values run from {levels[0]:g} to {levels[1]:g}, and black to white is {low:g} to "
-        f"{high:g}: give another value_range or bit_depth"
+        f"{high:g}: give another bit_depth or value_range"
     )
 
 

@@ -50,7 +50,7 @@ def safe_augmentation(method: type[Method], given: Mapping[str, Any]) -> dict[st
     asked = {**method.defaults, **given}
     if "augmentations" in asked or "data_augmentation" in method.fixed:
         return {}
-    if asked.get("data_augmentation"):
+    if asked.get("data_augmentation", asked.get("views")):
         return {"augmentations": ["crop"]}
     return {"augmentations": [], "data_augmentation": False}
 
