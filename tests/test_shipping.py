@@ -166,7 +166,7 @@ def test_an_exported_folder_has_no_picture_and_no_path(csvpt, tmp_path):
         csvpt("evaluate", out, fresh / "art").out
         == csvpt("evaluate", home / "run", fresh / "art").out
     )
-    (data / "art/red/secret.png").unlink()
+    shutil.rmtree(data / "art")
     assert "trained or adapted on all" in csvpt("evaluate", out, data, status=2).err
 
 
@@ -258,6 +258,7 @@ def test_8_bits_are_not_checked_on_copies_blank_frames_or_one_label(
         Image.open(data / "art/red/0.png").save(site / f"again-{number}.jpg", quality=75 + number)
     words = "export", run, "--out", tmp_path / "a.onnx", "--int8"
     assert "without copies and blank frames" in csvpt(*words, site, status=2).err
+    (site := tmp_path / "red").mkdir()
     for number, answer in enumerate(load(run).classify(data)):
         if answer["label"] == "red":
             shutil.copy(answer["path"], site / f"red-{number}.png")

@@ -33,7 +33,8 @@ _SIDE, _SKETCH, _COARSE = THUMBNAIL.side, 16, 12  # the sides of three ever smal
 # Simple drawings lie close together and photographs far apart. So two sketches show one picture if
 # no grey level differs by more than the first limit, or by the second where the others lie far off.
 _ALWAYS_SAME, _MOST_DIFFERENCE, _SHARE_OF_FURTHEST = 4, 24, 0.35
-_SAME_PATTERN, _BLANK = 0.9, 8  # the least correlation of two copies; a blank frame's spread
+_FAINT_PATTERN, _SAME_PATTERN = 0.6, 0.9  # the least correlation that goes with each limit
+_BLANK = 8  # the spread of a blank frame's values
 
 _CENTRE = 0.7  # the share of each side that is compared, which a light crop or turn keeps
 _ALIGNED = 2  # how many of an image's neighbours are aligned with it
@@ -191,8 +192,9 @@ def _compare(own: Tensor, others: Tensor) -> tuple[Rows, Rows]:
     alike = (_unit(greys[0], 2) * _unit(greys[1], 2)).sum(2)
     distances = (2 - 2 * alike).clamp(min=0).sqrt()
     stands_out = distances <= _SHARE_OF_FURTHEST * distances.amax(1, keepdim=True)
-    limit = torch.where(stands_out, _MOST_DIFFERENCE, _ALWAYS_SAME)
-    return ((alike >= _SAME_PATTERN) & (largest <= limit)).numpy(), (best > 0).numpy()
+    is_same = (largest <= _ALWAYS_SAME) & (alike >= _FAINT_PATTERN)
+    is_same |= (largest <= _MOST_DIFFERENCE) & (alike >= _SAME_PATTERN) & stands_out
+    return is_same.numpy(), (best > 0).numpy()
 
 
 def _unit(images: Tensor, start: int = 1) -> Tensor:
