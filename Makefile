@@ -58,5 +58,7 @@ $(BIN)/python:
 	$(BIN)/pip install --editable ".[test]"
 	# With `outdated`, wilds asks PyPI for a newer version at every import.
 	$(BIN)/pip uninstall --yes outdated
+	# It is no test extra, because it needs a newer NumPy than `test-lowest` has.
+	$(BIN)/pip install "opencv-python-headless>=5.1"
 	$(BIN)/pip install --upgrade --no-deps --target .venv/oldest open_clip_torch==$(OLDEST_OPEN_CLIP)
 	touch $@ .venv/installed

@@ -214,6 +214,12 @@ def test_unclear_test_rows_are_refused_with_advice_that_works(headings, cells, v
         sources_and_tests(file, columns=columns | {"test": "9"})
 
 
+def test_two_spellings_of_the_test_value_are_refused(tmp_path):
+    file = write_table(tmp_path, "split", ["1", "2", "2.0"])
+    with pytest.raises(InputError, match="look alike"):
+        labelled(file, {"split": "split", "test": "2"})
+
+
 def test_a_column_of_sources_or_folds_is_no_split(tmp_path):
     file = write_table(tmp_path, "dataset,phase,fold", ["a,train,0", "b,train,1", "b,test,2"])
     assert sources_and_tests(file, columns={}) == ([("train", 4)], [("test", 2)])
@@ -298,3 +304,10 @@ def test_parts_that_differ_only_by_a_small_defect_are_no_copies():
     for number, thumbnail in enumerate(thumbnails):
         thumbnail[6 * (number // 8) :, 6 * (number % 8) :][:2, :2] += 120
     assert len(copies.distinct(copies.sketches_of(thumbnails))) == 40
+
+
+def test_many_pictures_that_differ_only_faintly_are_copies_unless_their_labels_differ():
+    random = np.random.default_rng(0)
+    sketches = np.asarray(scene(random, 16)) // 2 + random.integers(0, 3, (60, 16, 16, 3), np.uint8)
+    assert copies.clusters_in(sketches, np.zeros(60, int)).max() == 0
+    assert copies.clusters_in(sketches, np.arange(60) % 2).max() == 59

@@ -3,6 +3,7 @@
 import json
 import shutil
 import signal
+from importlib.util import find_spec
 
 import numpy as np
 import onnx
@@ -273,6 +274,8 @@ def test_opencv_runs_the_file_and_predict_gives_its_answers(csvpt, data, timm_vi
     logits, _ = run_onnx(file, [answer["path"] for answer in answers])
     ours = np.log([[*answer["probabilities"].values()] for answer in answers])
     np.testing.assert_allclose(ours - ours[:, :1], logits - logits[:, :1], atol=2e-6)
+    if not find_spec("cv2"):
+        pytest.skip("it needs opencv-python-headless 5.1 or later")
     code = """
 import sys, cv2, numpy, onnxruntime
 x = numpy.random.default_rng(0).random((2, 3, 32, 32), "f4")

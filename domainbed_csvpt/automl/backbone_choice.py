@@ -75,9 +75,8 @@ def choose_backbone(options: AutoOptions, data: RunData, earlier: Mapping[str, A
             f"({describe_device()}): {backbone.name} needs --minutes {math.ceil(needed) + 1}"
         )
     why = f"{backbone.name} at {backbone.image_size} px, {reason}. Here ({describe_device()})"
-    return Choice(
-        backbone, seconds, f"{why}, it takes about {seconds:.2g} seconds an image", reading
-    )
+    why += f", it takes about {seconds:.2g} seconds an image"
+    return Choice(backbone, seconds, why, reading)
 
 
 def _seconds_to_decode(files: Domain) -> float:

@@ -175,10 +175,8 @@ def _write(run: RunFolder, search: Search, data: RunData, start: dict[str, Any])
     """Write `auto.json`, the card and the best model so far, and return the first."""
     features, options, mistakes = search.features, search.options, []
     counts = np.delete(class_counts(data), data.tests, 0).sum(0).tolist()
-    notes, scored = (
-        [*data.notes, *search.sample.notes, *search.tests.notes, *search.notes],
-        Counter[str](),
-    )
+    notes = [*data.notes, *search.sample.notes, *search.tests.notes, *search.notes]
+    scored = Counter[str]()
     if features.groups is not None and (tied := sum(map(len, members_of(features.groups)))):
         notes.append(f"{tied:,} images have a copy or a group, and stay in one split with it")
     found = {"test": {}, **start, **NO_ESTIMATES}

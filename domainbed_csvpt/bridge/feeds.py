@@ -13,11 +13,11 @@ from torchvision.datasets.folder import default_loader
 
 from ..config import AUGMENTATIONS, IMAGENET_MEAN, IMAGENET_STD
 from ..data.augment import CROP_AREA, GRAY_CHANCE, JITTER
-from ..data.copies import files_in_two_domains, shared_images
+from ..data.copies import files_in_two_domains
 from ..data.domains import Domain, digest
 from ..data.feeds import Feed, ImageFeed
 from ..errors import InputError
-from ..runs.identity import DOMAIN_SIZES_KEY, describe_images
+from ..runs.identity import DOMAIN_SIZES_KEY, describe_images, shared_images
 from .dataset_feed import DatasetFeed
 from .image_folders import DomainImages, benchmark_of
 

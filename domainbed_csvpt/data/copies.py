@@ -6,7 +6,7 @@ domains, in order. A set of pairs has the shape [pairs, 2].
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import product
 from typing import Any
@@ -20,7 +20,6 @@ from scipy.spatial import KDTree
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..errors import InputError
 from ..hardware import usable_cores
 from .cache import ImageCache
 from .domains import Domain
@@ -40,7 +39,9 @@ _CENTRE = 0.7  # the share of each side that is compared, which a light crop or 
 _ALIGNED = 2  # how many of an image's neighbours are aligned with it
 # The least correlations of two copies: before aligning, and then of their detail and colours.
 _WORTH_ALIGNING, _SAME_DETAIL, _SAME_COLOURS = 0.8, 0.92, 0.95
-_MOST_COPIES = 32  # more images than this that are all near copies are plain shapes
+# More images than this are plain shapes if they all align, or parts with small defects if they are
+# the same but for their labels.
+_MOST_COPIES = 32
 
 
 def sketches_of(thumbnails: Rows) -> Rows:
@@ -65,7 +66,7 @@ def clusters_in(
     labels = np.zeros(len(pictures), np.int64) if labels is None else labels
     equal = with_first_equal([sketch.tobytes() for sketch in sketches])
     kept = np.setdiff1d(np.arange(len(sketches)), equal[:, 1])
-    same, near = [equal, with_first_equal(groups)], [equal[:0]]
+    same, near = [equal[:0]], [equal[:0]]
     for rows, others in _candidates(sketches[kept], pictures is not sketches):
         rows, others = kept[rows], kept[others]
         if pictures is not sketches:
@@ -74,11 +75,14 @@ def clusters_in(
         is_same, is_turned = _compare(_planes(sketches[rows]), _planes(sketches[others]))
         found, ranks = (is_same & (~is_turned | (labels[rows, None] == labels[others]))).nonzero()
         same.append(np.c_[rows[found], others[found, ranks]])
-    pairs = np.concatenate(near)
-    pairs = pairs[labels[pairs[:, 0]] == labels[pairs[:, 1]]]
-    clusters = _linked(len(pictures), pairs)
-    is_few = np.bincount(clusters[kept])[clusters[pairs[:, 0]]] <= _MOST_COPIES
-    return _linked(len(pictures), *same, pairs[is_few])
+    links, aligned = [equal, with_first_equal(groups)], np.concatenate(near)
+    aligned = aligned[labels[aligned[:, 0]] == labels[aligned[:, 1]]]
+    for pairs in (np.concatenate(same), aligned):
+        own = (clusters := _linked(len(pictures), pairs))[pairs[:, 0]]
+        is_mixed = np.isin(own, own[labels[pairs[:, 0]] != labels[pairs[:, 1]]])
+        is_many = np.bincount(clusters)[own] > _MOST_COPIES
+        links.append(pairs[~(is_many & (is_mixed | (pairs is aligned)))])
+    return _linked(len(pictures), *links)
 
 
 def distinct(sketches: Rows) -> Indices:
@@ -104,29 +108,6 @@ def files_in_two_domains(domains: Sequence[Domain]) -> list[list[tuple[int, str]
         for path, digest in zip(domain.paths, cache.digests(domain).tolist(), strict=True):
             by_content[digest].append((number, path))
     return [files for files in by_content.values() if files[0][0] != files[-1][0]]
-
-
-def shared_images(
-    copies: Sequence[Sequence[tuple[int, str]]], tests: Collection[int], *, allowed: bool
-) -> list[int]:
-    """Return the domain of each test image that has a copy in a source domain.
-
-    `copies` are those of `files_in_two_domains`. They are `allowed` only in a public benchmark,
-    which must stay as other papers have it.
-    """
-    shared = [
-        (number, f"{path} and {source}")
-        for files in copies
-        if (source := next((path for number, path in files if number not in tests), None))
-        for number, path in files
-        if number in tests
-    ]
-    if shared and not allowed:
-        raise InputError(
-            f"{len(shared):,} of the test images would also be trained on, as {shared[0][1]} are "
-            "the same file: remove one of each pair, which csvpt doctor lists"
-        )
-    return [number for number, _ in shared]
 
 
 def with_first_equal(keys: Sequence[object]) -> Indices:

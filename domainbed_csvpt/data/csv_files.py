@@ -92,6 +92,7 @@ def _apply_splits(path: Path, rows: Sequence[Row], columns: Mapping[str, str]) -
     values = {row.get("split", "") for row in rows} - {""}
     roles = split_roles(values)
     if "test" in columns:
+        check_names("splits", [values])
         if wrong := sorted({*columns["test"].split("+")} - values):
             raise InputError(f"{path}: {unknown('value of the split column', wrong[0], values)}")
         for row in rows:
@@ -124,9 +125,8 @@ def _split_column(path: Path, cells: Mapping[str, set[str]], columns: Mapping[st
             found.append((not (is_known and roles.keys() == values), heading, roles))
     if not found and "test" not in columns:
         return named
-    is_unclear, heading, roles = max(
-        found, default=(True, "", {}), key=lambda f: "test" in f[2].values()
-    )
+    found.sort(key=lambda column: "test" not in column[2].values())
+    is_unclear, heading, roles = found[0] if found else (True, "", {})
     if len(found) == 1 and (not is_unclear or ("test" in columns and heading in _SPLIT_HEADINGS)):
         return heading
     tests = "+".join(sorted(value for value in roles if roles[value] == "test")) or "VALUE"
@@ -247,9 +247,7 @@ def _refuse_header(
     bits = [t for t, cells in by_title.items() if all(_is(0, c) or _is(1, c) for c in {*cells})]
     advice = "rename yours"
     if any(cell.lower().endswith(EXTENSIONS) for cell in table[0]):
-        names = (
-            ["label", "path"] if table[0][-1].lower().endswith(EXTENSIONS) else ["path", "label"]
-        )
+        names = ["path", "label"][:: -1 if table[0][-1].lower().endswith(EXTENSIONS) else 1]
         advice = f"add a first line that names its columns, such as {delimiter.join(names)!r}"
     elif len(bits) > 1 and len(table) > 1 and len(bits) < len(by_title):
         image = next(title for title in by_title if title not in bits)

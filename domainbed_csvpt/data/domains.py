@@ -104,10 +104,8 @@ def merged(domains: Sequence[Domain], root: str) -> Domain:
 
 def _with_one_spelling(found: Mapping[str, tuple[str, Listing]]) -> dict[str, tuple[str, Listing]]:
     """Merge names that differ only in how an accent is encoded, as on macOS and Windows."""
-    domains, classes = (
-        one_spelling(found),
-        one_spelling({c for _, own in found.values() for c in own}),
-    )
+    classes = one_spelling({c for _, own in found.values() for c in own})
+    domains = one_spelling(found)
     joined: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for domain, (_, listing) in found.items():
         for name, paths in listing.items():

@@ -23,7 +23,7 @@ def check(
     """Return the findings of `csvpt check` for a site without copies, and the model's logits."""
     (mix, drifted), accuracy, ends = familiar.compare(site.x), None, None
     if held_out is not None and not drifted:
-        accuracy, ends = _held_out_accuracy(held_out, mix, len(site))
+        accuracy, ends = _expected(held_out, mix, len(site))
     confidence = logits.softmax(1).amax(1)
     return {
         "expected_accuracy": accuracy,
@@ -35,9 +35,7 @@ def check(
     }
 
 
-def _held_out_accuracy(
-    held_out: Tensor, mix: dict[int, float], n: int
-) -> tuple[float, list[float]]:
+def _expected(held_out: Tensor, mix: dict[int, float], n: int) -> tuple[float, list[float]]:
     """Return the mean over the domains, and a range that allows for the site's `mix` of cells."""
     cells, right, counts = held_out.numpy().T
     domains = np.unique(cells % DOMAINS, return_inverse=True)[1]

@@ -96,9 +96,8 @@ def _discriminant(means: Tensor, counts: Tensor, covariance: Tensor) -> Head:
     """Return the linear discriminant. A class with no images gets the others' mean logit."""
     weight = torch.linalg.solve(covariance.double(), means.double().T).T
     bias, seen = -(weight * means).sum(1) / 2, counts > 0
-    return Head.of(
-        (weight - weight[seen].mean(0)) * seen[:, None], (bias - bias[seen].mean()) * seen
-    )
+    weight, bias = weight - weight[seen].mean(0), bias - bias[seen].mean()
+    return Head.of(weight * seen[:, None], bias * seen)
 
 
 def spread(logits: Tensor) -> float:

@@ -8,7 +8,7 @@ of these, so each is compared only where both sides have it.
 import hashlib
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -61,6 +61,29 @@ _NOT_COMPARED = {
     *("pinned", "asked_envs", REVISION_KEY, SIZES_KEY, DOMAIN_SIZES_KEY, SHARED_KEY, PLAN_KEY),
     DEFAULTS_KEY,
 }
+
+
+def shared_images(
+    copies: Sequence[Sequence[tuple[int, str]]], tests: Collection[int], *, allowed: bool
+) -> list[int]:
+    """Return the domain of each test image that has a copy in a source domain.
+
+    `copies` are those of `files_in_two_domains`. They are `allowed` only in a public benchmark,
+    which must stay as other papers have it.
+    """
+    shared = [
+        (number, f"{path} and {source}")
+        for files in copies
+        if (source := next((path for number, path in files if number not in tests), None))
+        for number, path in files
+        if number in tests
+    ]
+    if shared and not allowed:
+        raise InputError(
+            f"{len(shared):,} of the test images would also be trained on, as {shared[0][1]} are "
+            "the same file: remove one of each pair, which csvpt doctor lists"
+        )
+    return [number for number, _ in shared]
 
 
 def describe_images(domains: Sequence[Domain], shared: Sequence[int]) -> dict[str, Any]:

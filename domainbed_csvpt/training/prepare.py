@@ -13,7 +13,7 @@ import numpy as np
 from ..backbones import Backbone
 from ..config import CLASSES_KEY, DOMAINS_KEY, HOLDOUT_FRACTION, MOST_STEPS, AnySettings, Settings
 from ..data.benchmarks import BENCHMARKS
-from ..data.copies import clusters_in, files_in_two_domains, groups_of, shared_images
+from ..data.copies import clusters_in, files_in_two_domains, groups_of
 from ..data.domains import Domain, digest, merged, sizes_of
 from ..data.images import Plane
 from ..data.names import find_name
@@ -22,7 +22,7 @@ from ..data.reading import check_outside, list_data, readable
 from ..data.splits import Split, check_batch_size, check_splits, check_test_domains, held_out
 from ..errors import InputError
 from ..runs.folder import Record
-from ..runs.identity import SPLIT_KEY, describe_images, method_identity
+from ..runs.identity import SPLIT_KEY, describe_images, method_identity, shared_images
 
 
 @dataclass(frozen=True)
