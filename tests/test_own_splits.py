@@ -157,7 +157,7 @@ def test_a_benchmark_keeps_domainbeds_splits_and_augmentation(data, small, tmp_p
     assert "flip" in read_records(tmp_path)[0]["hparams"]["augmentations"]
 
 
-def test_left_is_not_turned_into_right_unless_that_is_asked_for(clip, tmp_path):
+def test_left_is_not_turned_into_right_unless_that_is_asked_for(clip, tmp_path, capsys):
     random = np.random.default_rng(0)
     for domain in "ab":
         for name, left in (("turn_left", 2), ("turn_right", 20)):
@@ -177,6 +177,7 @@ def test_left_is_not_turned_into_right_unless_that_is_asked_for(clip, tmp_path):
     for name, more in (("plain", {}), ("flipped", {"augmentations": ["flip"]})):
         fit(tmp_path / "data", tmp_path / name, **given | more, precision="fp32")
         losses.append(read_records(tmp_path / name)[-1]["loss"])
+    assert capsys.readouterr().err.count("nothing is augmented") == 1
     assert losses[0] < 0.4 and losses[1] > 0.65
     fit(tmp_path / "data", tmp_path / "asked", **given | {"steps": 1, "data_augmentation": True})
     assert read_records(tmp_path / "asked")[0]["hparams"]["augmentations"] == ["crop"]

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from ..config import HOLDOUT_FRACTION
+from ..config import AUGMENTATIONS, HOLDOUT_FRACTION
 from ..display import visible
 from ..errors import InputError
 from ..files import check_output
@@ -37,10 +37,11 @@ def demo(
         check_output(card)
     with TemporaryDirectory(prefix="csvpt-demo-") as scratch:
         os.environ.setdefault("CSVPT_CACHE", str(Path(scratch, "cache")))
+        are_shapes = data is None
         if data is None:
             data = Path(scratch, "shapes")
             draw_shapes(data, per_class=20)
-        _compare(data, Path(scratch))
+        _compare(data, Path(scratch), are_shapes)
         _auto(data, Path(scratch, "auto"), card)
 
 
@@ -60,7 +61,7 @@ def _auto(data: Path, run: Path, card: Path | None) -> None:
     print(f"Open its card in a browser: {card}")
 
 
-def _compare(data: Path, scratch: Path) -> None:
+def _compare(data: Path, scratch: Path, are_shapes: bool) -> None:
     from ..data.reading import list_data
     from ..runs.records import select, validation_accuracy
     from ..training.fitting import fit_folder
@@ -72,6 +73,7 @@ def _compare(data: Path, scratch: Path) -> None:
     fewest = min(len(source.paths) for source in sources)
     batch_size = min(_BATCH_SIZE, fewest - int(fewest * HOLDOUT_FRACTION))
     settings = {"backbone": _BACKBONE, "image_size": _IMAGE_SIZE, "batch_size": batch_size}
+    settings |= {"augmentations": [*AUGMENTATIONS]} if are_shapes else {}  # none changes a shape
     print(
         f"{_STEPS} steps on {_BACKBONE} at {_IMAGE_SIZE} px, {len(classes)} classes, one seed.\n"
         f"Training on {', '.join(source.name for source in sources)}; testing on {test.name}.",

@@ -30,6 +30,11 @@ from .prepare import header_of, prepare
 from .run_statistics import add_statistics
 from .timing import seconds_to_fit
 
+_NOT_AUGMENTED = (
+    "nothing is augmented, since that could change a label. Where it can't, "
+    "augmentations=crop,flip,colour,grey can gain much at a new site"
+)
+
 
 def fit(
     data: str | os.PathLike[str],
@@ -104,6 +109,9 @@ def fit_folder(
             notify(note)
         if is_new := not run.has_checkpoint:
             announce_device(device, settings.precision)
+        is_usual = configure(kind, given).data_augmentation and "augmentations" not in given
+        if is_new and is_usual and not settings.data_augmentation:
+            notify(_NOT_AUGMENTED)
         if is_new and says_time and device.type == "cpu":
             _say_how_long(seconds_to_fit(kind, backbone, settings, data, plan))
         kinds, augments = settings.augmentations, settings.data_augmentation
