@@ -225,7 +225,7 @@ def test_mistakes_stop_the_server_before_the_first_round(lay_out, wire, tmp_path
     with pytest.raises(InputError, match="two clients have one name"):
         server.serve(Wire([tmp_path / "sites/art"] * 3), file)
     (tmp_path / "sites/photo/red").rename(tmp_path / "sites/photo/Red")
-    with pytest.raises(InputError, match="client photo: unknown class folder 'Red'"):
+    with pytest.raises(InputError, match="client photo: the model spells 'Red'"):
         server.serve(wire(), file)
     shutil.rmtree(tmp_path / "sites/photo/Red")  # a client may lack a class
     server.serve(wire(), file)
