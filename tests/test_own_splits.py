@@ -105,6 +105,8 @@ def test_federate_keeps_groups_together_and_flips_nothing(csvpt, data, clip, tmp
     csvpt("federate", tmp_path / "a.csv", "--out", tmp_path / "run", *given)
     [record] = read_records(tmp_path / "run")
     assert "split_digest" in record["args"] and record["hparams"]["augmentations"] == []
+    shutil.copytree(data / "art/red", tmp_path / "some/red")
+    assert "on all these" in csvpt("evaluate", tmp_path / "run", tmp_path / "some", status=2).err
 
 
 def test_with_one_image_a_class_all_are_trained_and_the_last_step_is_kept(csvpt, clip, tmp_path):

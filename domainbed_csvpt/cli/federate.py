@@ -36,6 +36,7 @@ def federate(
     from ..hardware import announce_device
     from ..methods.settings import typed
     from ..runs.folder import RunFolder
+    from ..training.run_statistics import add_seen
     from .summary import print_summary
 
     counts = {"rounds": rounds, "checkpoint_freq": checkpoint_freq, "seed": seed}
@@ -55,6 +56,7 @@ def federate(
     bar = progress_bar(desc=algorithm, total=rounds, unit="round", delay=0.1, leave=True)
     with run.claimed(), bar:
         simulation.train(run, lambda rounds_done: bar.update(rounds_done - bar.n))
+        add_seen(out, simulation.data)
         run.mark_done()
     print_summary(run)
     last = run.read_records()[-1]

@@ -11,6 +11,8 @@ from torch import Tensor
 from ..config import Settings
 from ..data.copies import clusters_in, groups_of, sketches_of
 from ..data.pixels import thumbnails_of
+from ..data.splits import Indices
+from ..data.store import Rows
 from ..features.embedding import blank_features, embed
 from ..features.sampling import even_order
 from ..features.sets import FeatureSet
@@ -31,12 +33,8 @@ def add_statistics(run: Path, data: RunData, trained_with: Settings) -> None:
     model.to(device := default_device())
     sources = [domain for i, domain in enumerate(data.domains) if i not in data.tests]
     sizes = [len(domain.paths) for domain in sources]
-    labels, domain_ids = (
-        np.concatenate([d.labels for d in sources]),
-        np.repeat(range(len(sizes)), sizes),
-    )
+    (sketches, labels), domain_ids = _seen(data), np.repeat(range(len(sizes)), sizes)
     images = np.sort(even_order(labels, domain_ids)[:SAMPLE_SIZE])
-    sketches = np.concatenate([sketches_of(thumbnails_of([domain])) for domain in sources])
     stored = activations_for(kind, backbone, settings, sources, device)
     if stored and stored.block:  # the frozen blocks need not run again
         stored.has_warned = True  # training has said so already if the cache has no room
@@ -56,6 +54,17 @@ def add_statistics(run: Path, data: RunData, trained_with: Settings) -> None:
     found = Statistics.of(features, sketches[images], len(model.classes), blank_features(model))
     held_out = _held_out(run, [i for i in range(len(data.domains)) if i not in data.tests])
     write_statistics(run, model, replace(found, held_out=held_out, seen=(sketches, labels)))
+
+
+def add_seen(run: Path, data: RunData) -> None:
+    """Store only what `evaluate` needs to recognise the training images."""
+    write_statistics(run, load_named(run)[1], Statistics(seen=_seen(data)))
+
+
+def _seen(data: RunData) -> tuple[Rows, Indices]:
+    sources = [domain for i, domain in enumerate(data.domains) if i not in data.tests]
+    sketches = np.concatenate([sketches_of(thumbnails_of([domain])) for domain in sources])
+    return sketches, np.concatenate([domain.labels for domain in sources])
 
 
 def _held_out(run: Path, sources: Sequence[int]) -> Tensor | None:
