@@ -37,7 +37,7 @@ CHECKS = [
     (f"fit data --out runs/b --algorithm VPT {FIT}", 0, "The model is in"),
     ("report runs --compare CSVPT VPT", 0, "CSVPT - VPT"),
     ("report runs --format html", 0, "<table"),
-    (f"auto data --out auto --minutes 0.2 {CLIP}", 0, "card.html"),
+    (f"auto data --out auto --minutes 0.2 --test-domain flat {CLIP}", 0, "card.html"),
     ("evaluate auto data/flat", 0, "balanced"),
     (f"predict auto {IMAGE} --json", 0, "probabilities"),
     ("check auto data/flat --json", 0, "expected_accuracy"),
