@@ -121,7 +121,7 @@ def draw(data: RunData, is_test: bool, count: int, seed: int) -> Sample:
     order = order[labels[order] >= 0][:count]
     groups = {path: group for domain in domains for path, group in domain.groups.items()}
     files = replace(domains[0], paths=[paths[i] for i in order], labels=labels[order])
-    return Sample(replace(files, groups=groups), ids[members[order]], not is_test)
+    return Sample(replace(files, groups=groups), ids[members[order]])
 
 
 def clusters_of(*parts: tuple[Sample, int]) -> Indices:

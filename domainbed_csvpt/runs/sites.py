@@ -17,7 +17,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from ..config import READING, Settings
-from ..data.copies import clusters_in, distinct, groups_of, is_blank, sketches_of
+from ..data.copies import clusters_in, distinct, is_blank, sketches_of
 from ..data.domains import Domain
 from ..data.images import THUMBNAIL, Plane, normalise, to_floats
 from ..data.names import check_labelled, match_classes
@@ -150,9 +150,7 @@ def _embed_files(model: Classifier, domains: Sequence[Domain], reading: Settings
         notify(note)
     if not any(domain.paths for domain in domains):
         raise InputError("none of the images can be read")
-    sketches = sketches_of(thumbnails_of(domains))
-    groups = clusters_in(sketches, groups=groups_of(domains))
-    return replace(embed(model, domains), domains=np.zeros_like(groups), groups=groups), sketches
+    return embed(model, domains), sketches_of(thumbnails_of(domains))
 
 
 def _unlabelled_features(
@@ -177,15 +175,19 @@ def _enough(site: FeatureSet) -> FeatureSet:
 
 
 def _labelled_features(model: Classifier, domains: Sequence[Domain], reading: Settings) -> Read:
-    """Return the features and sketches of a bounded sample that is even over classes."""
+    """Return the features and sketches of a bounded sample, even over classes, as one domain."""
     paths = [path for domain in domains for path in domain.paths]
     labels = np.concatenate([domain.labels for domain in domains])
     surplus = {paths[i] for i in even_order(labels, np.zeros_like(labels))[_MOST_IMAGES:]}
-    found = _embed_files(model, [domain.without(surplus) for domain in domains], reading)
-    if lost := set(labels.tolist()) - set(found[0].y.tolist()):
+    found, sketches = _embed_files(model, [domain.without(surplus) for domain in domains], reading)
+    if lost := set(labels.tolist()) - set(found.y.tolist()):
         example = paths[labels.tolist().index(min(lost))]
         raise InputError(f"no image of the class of {example} can be read: fix or remove them")
-    return found
+    names = [
+        domains[i].groups.get(path) for i, path in zip(found.domains, found.paths, strict=True)
+    ]
+    groups = clusters_in(sketches, groups=names)
+    return replace(found, domains=np.zeros_like(groups), groups=groups), sketches
 
 
 def _with_model_classes(

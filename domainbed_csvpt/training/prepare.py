@@ -39,6 +39,10 @@ class RunData:
     def names(self) -> list[str]:
         return [domain.name for domain in self.domains]
 
+    @property
+    def sources(self) -> list[int]:
+        return [i for i in range(len(self.domains)) if i not in self.tests]
+
     def checked(
         self,
         settings: Settings,
@@ -53,7 +57,7 @@ class RunData:
         `dataset` is the name that a sweep has for the data. With `seed`, the data are split by
         class and group, and not as DomainBed does.
         """
-        sources = [] if dataset else [i for i in range(len(self.domains)) if i not in self.tests]
+        sources = [] if dataset else self.sources
         domains, notes = readable(self.domains, self.classes, settings, planes, sources=sources)
         if seed is None:
             check_splits(sizes_of(domains), HOLDOUT_FRACTION, self.tests, batch_size)
@@ -111,7 +115,7 @@ class RunData:
         if self.splits:
             images = json.dumps([[s.inner.tolist(), s.outer.tolist()] for s in self.splits])
             split[SPLIT_KEY] = hashlib.sha256(images.encode()).hexdigest()[:16]
-            if not any(len(s.outer) for i, s in enumerate(self.splits) if i not in self.tests):
+            if not any(len(self.splits[i].outer) for i in self.sources):
                 split["holdout_fraction"] = 0
         return split | {
             "dataset": self.source.resolve().name,

@@ -31,7 +31,7 @@ def add_statistics(run: Path, data: RunData, trained_with: Settings) -> None:
     algorithm, model = load_named(run, precision=trained_with.precision)
     kind, backbone, settings = all_methods()[algorithm], model._backbone, model._settings
     model.to(device := default_device())
-    sources = [domain for i, domain in enumerate(data.domains) if i not in data.tests]
+    sources = [data.domains[i] for i in data.sources]
     sizes = [len(domain.paths) for domain in sources]
     (sketches, labels), domain_ids = _seen(data), np.repeat(range(len(sizes)), sizes)
     images = np.sort(even_order(labels, domain_ids)[:SAMPLE_SIZE])
@@ -52,7 +52,7 @@ def add_statistics(run: Path, data: RunData, trained_with: Settings) -> None:
     groups = np.array(groups_of(sources), object)[images]
     features = replace(features, groups=clusters_in(sketches[images], labels[images], [*groups]))
     found = Statistics.of(features, sketches[images], len(model.classes), blank_features(model))
-    held_out = _held_out(run, [i for i in range(len(data.domains)) if i not in data.tests])
+    held_out = _held_out(run, data.sources)
     write_statistics(run, model, replace(found, held_out=held_out, seen=(sketches, labels)))
 
 
@@ -62,7 +62,7 @@ def add_seen(run: Path, data: RunData) -> None:
 
 
 def _seen(data: RunData) -> tuple[Rows, Indices]:
-    sources = [domain for i, domain in enumerate(data.domains) if i not in data.tests]
+    sources = [data.domains[i] for i in data.sources]
     sketches = np.concatenate([sketches_of(thumbnails_of([domain])) for domain in sources])
     return sketches, np.concatenate([domain.labels for domain in sources])
 

@@ -20,6 +20,7 @@ from ..data.names import match_classes
 from ..data.pixels import thumbnails_of
 from ..data.reading import readable
 from ..data.splits import Indices
+from ..data.store import Rows
 from ..display import notify
 from ..errors import InputError
 from ..features.embedding import embed, logits_of
@@ -53,7 +54,8 @@ def score_run(
     domains, notes = readable(domains, (), reading, [Plane(model.image_size), THUMBNAIL])
     if not any((numbers[domain.labels] < len(model.classes)).any() for domain in domains):
         raise InputError("the data has no readable image of the model's classes")
-    is_new = _is_new(run.parent if run.is_file() else run, model, domains, numbers, notes)
+    thumbnails, folder = thumbnails_of(domains), run.parent if run.is_file() else run
+    is_new = _is_new(folder, model, domains, thumbnails, numbers, notes)
     if not is_new.any():
         raise InputError("the model was trained or adapted on all these images: give it others")
     if not is_new.all():
@@ -71,7 +73,7 @@ def score_run(
     if not known.any():
         raise InputError("the model was trained or adapted on all these images of its classes")
     groups = [*compress(groups_of(domains), is_new)]
-    clusters = clusters_in(thumbnails_of(domains)[is_new], labels, groups)
+    clusters = clusters_in(thumbnails[is_new], labels, groups)
     masks = {d.name: known & (features.domains == i) for i, d in enumerate(domains)}
     total = "all"
     while total in masks:  # a domain has that name
@@ -137,7 +139,12 @@ def _suggestion(name: str, known: Sequence[str]) -> str:
 
 
 def _is_new(
-    run: Path, model: Classifier, domains: Sequence[Domain], numbers: Indices, notes: list[str]
+    run: Path,
+    model: Classifier,
+    domains: Sequence[Domain],
+    thumbnails: Rows,
+    numbers: Indices,
+    notes: list[str],
 ) -> np.ndarray:
     """Say of each image whether the model has learned neither from it nor from a copy of it."""
     if (seen := read_seen(run, model)) is None:
@@ -146,7 +153,7 @@ def _is_new(
         whole = _trained_on(run, domains)
         is_new = [not (d.name in whole or _is_like_source(run, d)) for d in domains]
         return np.repeat(is_new, [len(domain.paths) for domain in domains])
-    sketches = np.concatenate([seen[0], sketches_of(thumbnails_of(domains))])
+    sketches = np.concatenate([seen[0], sketches_of(thumbnails)])
     clusters = clusters_in(
         sketches, np.concatenate([seen[1], *(numbers[d.labels] for d in domains)])
     )
